@@ -1,0 +1,74 @@
+//! The body of a batch send: several messages for one queue.
+
+use bytes::{BufMut, Bytes, BytesMut};
+
+use super::DecodeError;
+use super::reader::Reader;
+
+/// 5.x adds the count to the queue offset as an `i16`, so one more corrupts the queue.
+pub const MAX_MESSAGES: usize = i16::MAX as usize;
+/// Bytes that each message takes beyond its body and properties.
+pub const OVERHEAD: usize = 22;
+/// From this size on, a body is written from its own buffer instead of being copied.
+pub const COPY_LIMIT: usize = 4096;
+
+/// Builds a batch body as a list of segments for a vectored write.
+#[derive(Debug)]
+pub struct BatchWriter {
+    segments: Vec<Bytes>,
+    copied: BytesMut,
+}
+
+impl BatchWriter {
+    /// `copied_bytes` is the expected size without the bodies of [`COPY_LIMIT`] or more.
+    pub fn with_capacity(copied_bytes: usize) -> Self {
+        Self { segments: Vec::new(), copied: BytesMut::with_capacity(copied_bytes) }
+    }
+
+    /// Appends a message whose encoded properties are the given pieces, joined.
+    #[inline]
+    pub fn push<const N: usize>(&mut self, flag: i32, body: &Bytes, properties: [&[u8]; N]) {
+        let properties_len: usize = properties.iter().map(|piece| piece.len()).sum();
+        let mut head = [0; 20];
+        head[..4].copy_from_slice(&((OVERHEAD + body.len() + properties_len) as u32).to_be_bytes());
+        head[12..16].copy_from_slice(&flag.to_be_bytes());
+        head[16..].copy_from_slice(&(body.len() as u32).to_be_bytes());
+        self.copied.extend_from_slice(&head);
+        if body.len() < COPY_LIMIT {
+            self.copied.extend_from_slice(body);
+        } else {
+            self.segments.extend([self.copied.split().freeze(), body.clone()]);
+        }
+        self.copied.put_u16(properties_len as u16);
+        for piece in properties {
+            self.copied.extend_from_slice(piece);
+        }
+    }
+
+    pub fn finish(mut self) -> Vec<Bytes> {
+        self.segments.push(self.copied.freeze());
+        self.segments
+    }
+}
+
+/// One message of a batch, as views of the batch's buffer.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct BatchItem {
+    pub flag: i32,
+    pub body: Bytes,
+    pub properties: Bytes,
+}
+
+pub fn decode(batch: &Bytes) -> Result<Vec<BatchItem>, DecodeError> {
+    let mut reader = Reader::new(batch, "a message in a batch");
+    let mut items = Vec::new();
+    while reader.remaining() > 0 {
+        reader.take(12)?;
+        items.push(BatchItem {
+            flag: reader.i32()?,
+            body: batch.slice_ref(reader.long_bytes()?),
+            properties: batch.slice_ref(reader.short_bytes()?),
+        });
+    }
+    Ok(items)
+}

@@ -1,0 +1,33 @@
+//! Response codes. A request's code is its [`Command::CODE`](super::command::Command::CODE).
+
+pub const SUCCESS: i32 = 0;
+pub const SYSTEM_ERROR: i32 = 1;
+pub const SYSTEM_BUSY: i32 = 2;
+pub const NOT_SUPPORTED: i32 = 3;
+pub const FLUSH_DISK_TIMEOUT: i32 = 10;
+pub const REPLICA_NOT_AVAILABLE: i32 = 11;
+pub const FLUSH_REPLICA_TIMEOUT: i32 = 12;
+pub const MESSAGE_ILLEGAL: i32 = 13;
+pub const SERVICE_NOT_AVAILABLE: i32 = 14;
+pub const VERSION_NOT_SUPPORTED: i32 = 15;
+pub const NO_PERMISSION: i32 = 16;
+pub const TOPIC_NOT_EXIST: i32 = 17;
+pub const PULL_NOT_FOUND: i32 = 19;
+pub const PULL_RETRY_IMMEDIATELY: i32 = 20;
+pub const PULL_OFFSET_MOVED: i32 = 21;
+pub const QUERY_NOT_FOUND: i32 = 22;
+pub const SUBSCRIPTION_PARSE_FAILED: i32 = 23;
+pub const SUBSCRIPTION_NOT_EXIST: i32 = 24;
+pub const SUBSCRIPTION_NOT_LATEST: i32 = 25;
+pub const GROUP_NOT_EXIST: i32 = 26;
+pub const INVALID_PARAMETER: i32 = 29;
+pub const NO_BUYER_ID: i32 = 204;
+pub const NOT_IN_CURRENT_UNIT: i32 = 205;
+pub const CONSUMER_NOT_ONLINE: i32 = 206;
+pub const NO_MESSAGE: i32 = 208;
+pub const POLLING_FULL: i32 = 209;
+pub const POLLING_TIMEOUT: i32 = 210;
+pub const FLOW_CONTROL: i32 = 215;
+pub const NOT_LEADER_FOR_QUEUE: i32 = 501;
+pub const ILLEGAL_OPERATION: i32 = 604;
+pub const GO_AWAY: i32 = 1500;

@@ -1,0 +1,142 @@
+//! Operators' requests to a broker.
+
+use bytes::Bytes;
+
+use super::wire::{JsonBody, RawBody};
+use super::{Json, OffsetTable, SubscriptionData};
+use crate::protocol::QueueMap;
+
+wire! {
+    /// Creates the topic, or replaces its settings.
+    struct PutTopic = 17 => (); {
+        topic: String = "topic",
+        default_topic: String = "defaultTopic",
+        read_queues: i32 = "readQueueNums",
+        write_queues: i32 = "writeQueueNums",
+        perm: i32 = "perm",
+        filter_type: String = "topicFilterType",
+        sys_flag: Option<i32> = "topicSysFlag",
+        order: bool = "order",
+        /// On 5.x, such as `+message.type=FIFO`.
+        attributes: String = "attributes",
+    }
+
+    struct DeleteTopic = 215 => (); {
+        topic: String = "topic",
+    }
+
+    /// Creates the group, or replaces its settings.
+    struct PutGroup = 200 => (); {
+        config: GroupConfig = JsonBody,
+    }
+
+    struct DeleteGroup = 207 => (); {
+        group: String = "groupName",
+        /// 4.9's name for `clean_offsets`.
+        remove_offsets: bool = "removeOffset",
+        clean_offsets: bool = "cleanOffset",
+    }
+
+    struct GetTopicStats = 202 => Json<TopicStats>; {
+        topic: String = "topic",
+    }
+
+    /// Fails with `CONSUMER_NOT_ONLINE` if the group is empty.
+    struct GetGroupConnections = 203 => Json<GroupConnections>; {
+        group: String = "consumerGroup",
+        broker_name: String = "bname",
+    }
+
+    struct GetConsumeStats = 208 => Json<ConsumeStats>; {
+        group: String = "consumerGroup",
+        topic: String = "topic",
+    }
+
+    /// The groups that have an offset for the topic, or a member subscribed to it.
+    struct GetTopicGroups = 300 => Json<GroupList>; {
+        topic: String = "topic",
+    }
+
+    struct ResetOffsets = 222 => Json<OffsetTable>; {
+        topic: String = "topic",
+        group: String = "group",
+        /// -1 for the end.
+        timestamp: i64 = "timestamp",
+        force: bool = "isForce",
+        queue_id: Option<i32> = "queueId",
+        offset: Option<i64> = "offset",
+    }
+
+    /// Looks in a hash index, so the records found need checking.
+    struct QueryByKey = 12 => QueryReply; {
+        topic: String = "topic",
+        key: String = "key",
+        max_messages: i32 = "maxNum",
+        begin_timestamp: i64 = "beginTimestamp",
+        end_timestamp: i64 = "endTimestamp",
+    }
+
+    struct QueryReply {
+        index_timestamp: i64 = "indexLastUpdateTimestamp",
+        index_offset: i64 = "indexLastUpdatePhyoffset",
+        records: Bytes = RawBody,
+    }
+
+    struct ViewMessage = 33 => Bytes; {
+        topic: String = "topic",
+        commit_log_offset: i64 = "offset",
+    }
+}
+
+body! {
+    /// Members left at `None` take the broker's defaults.
+    struct GroupConfig {
+        group_name: String,
+        consume_enable: Option<bool>,
+        consume_broadcast_enable: Option<bool>,
+        consume_message_orderly: Option<bool>,
+        retry_queue_nums: Option<i32>,
+        retry_max_times: Option<i32>,
+    }
+
+    struct TopicStats {
+        offset_table: QueueMap<QueueRange>,
+    }
+
+    struct QueueRange {
+        min_offset: i64,
+        max_offset: i64,
+        last_update_timestamp: i64,
+    }
+
+    struct GroupConnections {
+        connection_set: Vec<MemberConnection>,
+        subscription_table: std::collections::BTreeMap<String, SubscriptionData>,
+        consume_type: String,
+        message_model: String,
+        consume_from_where: String,
+    }
+
+    struct MemberConnection {
+        client_id: String,
+        client_addr: String,
+        language: String,
+        version: i32,
+    }
+
+    struct ConsumeStats {
+        offset_table: QueueMap<QueueLag>,
+        consume_tps: f64,
+    }
+
+    struct QueueLag {
+        broker_offset: i64,
+        /// 0 also where the group has no offset.
+        consumer_offset: i64,
+        last_timestamp: i64,
+    }
+
+    struct GroupList {
+        group_list: Vec<String>,
+    }
+}

@@ -1,0 +1,23 @@
+//! Typed requests and replies. [`Command`] ties each request to its code and its reply.
+
+#[macro_use]
+mod wire;
+
+mod admin;
+mod from_broker;
+mod group;
+mod offset;
+mod pop;
+mod pull;
+mod route;
+mod send;
+
+pub use admin::*;
+pub use from_broker::*;
+pub use group::*;
+pub use offset::*;
+pub use pop::*;
+pub use pull::*;
+pub use route::*;
+pub use send::*;
+pub use wire::{Command, Json, Wire};

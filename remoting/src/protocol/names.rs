@@ -1,0 +1,24 @@
+//! Topic and group names that RocketMQ gives a meaning.
+
+pub const AUTO_CREATE_TOPIC: &str = "TBW102";
+pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
+pub const RETRY_PREFIX: &str = "%RETRY%";
+pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+pub const REPLY_SUFFIX: &str = "_REPLY_TOPIC";
+
+pub const MAX_TOPIC_LEN: usize = 127;
+/// Leaves room for [`RETRY_PREFIX`] within a topic's limit.
+pub const MAX_GROUP_LEN: usize = 120;
+
+pub fn retry_topic(group: &str) -> String {
+    format!("{RETRY_PREFIX}{group}")
+}
+
+pub fn dead_letter_topic(group: &str) -> String {
+    format!("{DEAD_LETTER_PREFIX}{group}")
+}
+
+/// The first character that no topic or group name may hold.
+pub fn illegal_character(name: &str) -> Option<char> {
+    name.chars().find(|c| !(c.is_ascii_alphanumeric() || matches!(c, '%' | '|' | '_' | '-')))
+}

@@ -1,0 +1,135 @@
+//! POP checkpoints: the receipts with which a popped message is acknowledged or extended.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
+
+use super::command::PopReply;
+use super::{DecodeError, names};
+
+/// The `revive_queue` of an ordered pop.
+pub const ORDERED: i32 = 999;
+
+/// Which topic a popped message was read from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Source {
+    Topic = 0,
+    RetryV1 = 1,
+    RetryV2 = 2,
+}
+
+impl Source {
+    /// Tells the source from the topic in a record.
+    pub fn of(record_topic: &str) -> Self {
+        match record_topic.starts_with(names::RETRY_PREFIX) {
+            false => Self::Topic,
+            true if record_topic.contains('+') => Self::RetryV2,
+            true => Self::RetryV1,
+        }
+    }
+
+    /// The topic that an acknowledgement has to name.
+    pub fn topic(self, group: &str, topic: &str) -> String {
+        match self {
+            Self::Topic => topic.to_owned(),
+            Self::RetryV1 => format!("{}{group}_{topic}", names::RETRY_PREFIX),
+            Self::RetryV2 => format!("{}{group}+{topic}", names::RETRY_PREFIX),
+        }
+    }
+
+    pub fn parse(text: &str) -> Option<Self> {
+        [Self::Topic, Self::RetryV1, Self::RetryV2].get(text.parse::<usize>().ok()?).copied()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    /// The first offset of the pop that returned the message.
+    pub start: i64,
+    pub pop_time: i64,
+    pub invisible_time: i64,
+    pub revive_queue: i32,
+    pub source: Source,
+    pub broker_name: String,
+    pub queue_id: i32,
+    pub offset: i64,
+}
+
+impl fmt::Display for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { start, pop_time, invisible_time, revive_queue, source, broker_name, queue_id, offset } =
+            self;
+        let source = *source as u8;
+        write!(
+            f,
+            "{start} {pop_time} {invisible_time} {revive_queue} {source} {broker_name} {queue_id} {offset}"
+        )
+    }
+}
+
+impl FromStr for Checkpoint {
+    type Err = DecodeError;
+
+    fn from_str(text: &str) -> Result<Self, DecodeError> {
+        let mut words = text.split(' ');
+        let mut parse = || {
+            Some(Self {
+                start: words.next()?.parse().ok()?,
+                pop_time: words.next()?.parse().ok()?,
+                invisible_time: words.next()?.parse().ok()?,
+                revive_queue: words.next()?.parse().ok()?,
+                source: Source::parse(words.next()?)?,
+                broker_name: words.next()?.to_owned(),
+                queue_id: words.next()?.parse().ok()?,
+                offset: words.next()?.parse().ok()?,
+            })
+        };
+        parse().ok_or_else(|| DecodeError::invalid("POP checkpoint", format!("{text:?}")))
+    }
+}
+
+/// What a pop's reply says about each queue that it read.
+#[derive(Debug, Default)]
+pub struct PopInfo {
+    starts: HashMap<(Source, i32), i64>,
+    /// Earlier deliveries of an ordered pop, by queue and offset, or for a whole queue.
+    deliveries: HashMap<(Source, i32, Option<i64>), i32>,
+}
+
+impl PopInfo {
+    pub fn parse(reply: &PopReply) -> Result<Self, DecodeError> {
+        let mut info = Self::default();
+        each_entry(&reply.start_offsets, |source, queue, start| {
+            info.starts.insert((source, queue.parse().ok()?), start.parse().ok()?);
+            Some(())
+        })?;
+        each_entry(&reply.order_counts, |source, key, count| {
+            let (queue, offset) = match key.strip_prefix("qo").and_then(|key| key.split_once('%')) {
+                Some((queue, offset)) => (queue, Some(offset.parse().ok()?)),
+                None => (key, None),
+            };
+            info.deliveries.insert((source, queue.parse().ok()?, offset), count.parse().ok()?);
+            Some(())
+        })?;
+        Ok(info)
+    }
+
+    pub fn start(&self, source: Source, queue_id: i32) -> Option<i64> {
+        self.starts.get(&(source, queue_id)).copied()
+    }
+
+    /// How often an ordered pop has returned this message before.
+    pub fn earlier_deliveries(&self, source: Source, queue_id: i32, offset: i64) -> Option<i32> {
+        let lookup = |offset| self.deliveries.get(&(source, queue_id, offset)).copied();
+        lookup(Some(offset)).or_else(|| lookup(None))
+    }
+}
+
+fn each_entry(text: &str, mut read: impl FnMut(Source, &str, &str) -> Option<()>) -> Result<(), DecodeError> {
+    for entry in text.split(';').filter(|entry| !entry.is_empty()) {
+        let mut words = entry.split(' ');
+        let mut parse = || read(Source::parse(words.next()?)?, words.next()?, words.next()?);
+        parse().ok_or_else(|| DecodeError::invalid("POP offset information", format!("{entry:?}")))?;
+    }
+    Ok(())
+}
