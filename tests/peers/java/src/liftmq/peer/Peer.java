@@ -1,0 +1,93 @@
+package liftmq.peer;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import com.alibaba.fastjson.JSONObject;
+import java.io.BufferedReader;
+import java.io.IOException;
+import java.io.InputStreamReader;
+
+/** Runs the commands on stdin, in order, on Apache's Java client. */
+public final class Peer {
+    private final String nameServer;
+    private final Registry<Producer> producers = new Registry<>("producer");
+    private final Registry<Consumer> consumers = new Registry<>("consumer");
+
+    private Peer(String nameServer) {
+        this.nameServer = nameServer;
+    }
+
+    public static void main(String[] args) throws IOException {
+        if (args.length != 1 || args[0].isBlank()) {
+            System.err.println("usage: Peer NAMESRV");
+            System.exit(2);
+        }
+        // Libraries print now and then, and stdout belongs to the protocol.
+        System.setOut(System.err);
+        Peer peer = new Peer(args[0]);
+        BufferedReader input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
+        try {
+            for (String line = input.readLine(); line != null; line = input.readLine()) {
+                if (!line.isBlank()) {
+                    Output.write(peer.answer(line));
+                }
+            }
+            peer.consumers.all().forEach(Consumer::stop);
+            peer.producers.all().forEach(Producer::stop);
+        } catch (RuntimeException | Error e) {
+            e.printStackTrace();
+            Runtime.getRuntime().halt(1);
+        }
+        // The client leaves non-daemon threads behind.
+        Runtime.getRuntime().halt(0);
+    }
+
+    private JSONObject answer(String line) {
+        JSONObject answer = Output.object().fluentPut("id", null);
+        try {
+            Fields command = Fields.parse(line);
+            answer.put("id", command.raw("id"));
+            answer.put("ok", run(command));
+        } catch (Exception e) {
+            answer.put("error", Output.describe(e));
+        }
+        return answer;
+    }
+
+    private Object run(Fields command) throws Exception {
+        String op = command.string("op");
+        return switch (op) {
+            case "start_producer" -> started(
+                    producers.add(command, () -> new Producer(nameServer, command)).clientId());
+            case "start_consumer" -> started(
+                    consumers.add(command, () -> new Consumer(nameServer, command)).clientId());
+            case "stop_producer" -> {
+                producers.remove(command).stop();
+                yield true;
+            }
+            case "stop_consumer" -> {
+                consumers.remove(command).stop();
+                yield true;
+            }
+            case "create_topic" -> {
+                Compat.createTopic(
+                        producers.get(command).client(), command.string("topic"), command.integer("queues"));
+                yield true;
+            }
+            case "send" -> Sends.send(producers.get(command).client(), command);
+            case "hash_select" -> Sends.hashSelect(producers.get(command).client(), command);
+            case "request" -> producers.get(command).request(command);
+            case "send_transaction" -> producers.get(command).sendTransaction(command);
+            case "assigned" -> consumers.get(command).assigned();
+            case "allocate" -> Allocation.allocate(command);
+            case "query_by_key" -> Queries.byKey(producers.get(command), command);
+            case "query_by_id" -> Queries.byId(producers.get(command), command);
+            case "trace" -> Traces.read(producers.get(command), command);
+            default -> throw new IllegalArgumentException("unknown op " + op);
+        };
+    }
+
+    private static JSONObject started(String clientId) {
+        return Output.object().fluentPut("client_id", clientId);
+    }
+}
