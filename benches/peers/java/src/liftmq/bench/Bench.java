@@ -1,0 +1,53 @@
+package liftmq.bench;
+
+import static java.nio.charset.StandardCharsets.UTF_8;
+
+import java.io.BufferedReader;
+import java.io.InputStreamReader;
+import java.io.PrintStream;
+
+/** Warms Apache's Java client up, then runs one measured round for each request on stdin. */
+public final class Bench {
+    private static final int WARMUP_ROUNDS = 4;
+
+    private Bench() {}
+
+    public static void main(String[] args) {
+        Options options;
+        try {
+            options = Options.parse(args);
+        } catch (IllegalArgumentException e) {
+            System.err.println(e.getMessage() + "\n" + Options.USAGE);
+            System.exit(2);
+            return;
+        }
+        // Libraries print now and then, and stdout belongs to the results.
+        PrintStream results = System.out;
+        System.setOut(System.err);
+        try {
+            serve(options, results);
+        } catch (Exception | Error e) {
+            e.printStackTrace();
+            Runtime.getRuntime().halt(1);
+        }
+        // No shutdown: it would wait for replies that a minimal sink never sends.
+        Runtime.getRuntime().halt(0);
+    }
+
+    private static void serve(Options options, PrintStream results) throws Exception {
+        Sender sender = new Sender(options);
+        // Several rounds, so that the JIT has also seen a round's start and end.
+        for (int i = 0; i < WARMUP_ROUNDS; i++) {
+            Round.run(sender, options.threads(), options.warmupSecs() / WARMUP_ROUNDS);
+        }
+        results.println("{\"ready\":true}");
+
+        BufferedReader input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
+        for (String line = input.readLine(); line != null; line = input.readLine()) {
+            if (!line.strip().equals("round")) {
+                throw new IllegalArgumentException("expected 'round', got '" + line + "'");
+            }
+            results.println(Round.run(sender, options.threads(), options.roundSecs()).toJson());
+        }
+    }
+}

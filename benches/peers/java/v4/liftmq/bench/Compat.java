@@ -1,0 +1,12 @@
+package liftmq.bench;
+
+import org.apache.rocketmq.client.producer.DefaultMQProducer;
+
+/** The 4.9 form of the calls that differ between client versions. */
+final class Compat {
+    private Compat() {}
+
+    static void startAutoBatching(DefaultMQProducer producer, long batchBytes) {
+        throw new UnsupportedOperationException("the 4.9 client has no auto-batching");
+    }
+}

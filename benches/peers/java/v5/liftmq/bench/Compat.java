@@ -1,0 +1,20 @@
+package liftmq.bench;
+
+import org.apache.rocketmq.client.exception.MQClientException;
+import org.apache.rocketmq.client.producer.DefaultMQProducer;
+
+/** The 5.x form of the calls that differ between client versions. */
+final class Compat {
+    /** The most that the client accepts. */
+    private static final long MAX_BATCH_BYTES = 2 * 1024 * 1024;
+
+    private Compat() {}
+
+    static void startAutoBatching(DefaultMQProducer producer, long batchBytes) throws MQClientException {
+        producer.setAutoBatch(true);
+        producer.batchMaxBytes(Math.min(batchBytes, MAX_BATCH_BYTES));
+        // Past this total the client stops batching; the driver's window bounds memory instead.
+        producer.totalBatchMaxBytes(Long.MAX_VALUE);
+        producer.start();
+    }
+}
