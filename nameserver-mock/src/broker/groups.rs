@@ -1,0 +1,80 @@
+//! Consumer groups' settings.
+
+use liftmq_remoting::protocol::command::{DeleteGroup, PutGroup};
+use liftmq_remoting::protocol::{code, names};
+
+use super::dispatch::Serving;
+use super::{Answer, State};
+use crate::server::Refusal;
+
+const MAX_GROUPS: usize = 100_000;
+
+#[derive(Clone, Copy)]
+pub(super) struct Group {
+    pub may_consume: bool,
+    pub may_broadcast: bool,
+    pub orderly: bool,
+    pub retry_queues: i32,
+    pub max_retries: i32,
+}
+
+const DEFAULT: Group =
+    Group { may_consume: true, may_broadcast: true, orderly: false, retry_queues: 1, max_retries: 16 };
+
+fn no_group(name: &str) -> Refusal {
+    Refusal::new(code::GROUP_NOT_EXIST, format!("subscription group [{name}] does not exist"))
+}
+
+impl State {
+    /// A group's settings. Asking creates the group, where that is allowed.
+    pub(super) fn group(&mut self, name: &str) -> Answer<Group> {
+        if let Some(group) = self.groups.get(name) {
+            return Ok(*group);
+        }
+        let may_create = self.shared.settings.auto_create_groups || name.starts_with("CID_RMQ_SYS_");
+        if may_create && self.set_group(name, DEFAULT).is_ok() { Ok(DEFAULT) } else { Err(no_group(name)) }
+    }
+
+    pub(super) fn consuming_group(&mut self, name: &str) -> Answer<Group> {
+        let group = self.group(name)?;
+        if !group.may_consume {
+            return Err(Refusal::new(
+                code::NO_PERMISSION,
+                format!("subscription group no permission, {name}"),
+            ));
+        }
+        Ok(group)
+    }
+
+    fn set_group(&mut self, name: &str, group: Group) -> Answer {
+        if !(1..=names::MAX_GROUP_LEN).contains(&name.len()) || names::illegal_character(name).is_some() {
+            let limit = names::MAX_GROUP_LEN;
+            let remark = format!("The specified group: {name}, is not 1 to {limit} of [%|a-zA-Z0-9_-]");
+            return Err(Refusal::new(code::INVALID_PARAMETER, remark));
+        }
+        if self.groups.len() >= MAX_GROUPS && !self.groups.contains_key(name) {
+            return Err(Refusal::system(format!("a broker of the mock has at most {MAX_GROUPS} groups")));
+        }
+        self.groups.insert(name.into(), group);
+        Ok(())
+    }
+
+    pub(super) fn put_group(&mut self, PutGroup { config }: PutGroup, _: &Serving) -> Answer {
+        let group = Group {
+            may_consume: config.consume_enable.unwrap_or(DEFAULT.may_consume),
+            may_broadcast: config.consume_broadcast_enable.unwrap_or(DEFAULT.may_broadcast),
+            orderly: config.consume_message_orderly.unwrap_or(DEFAULT.orderly),
+            retry_queues: config.retry_queue_nums.unwrap_or(DEFAULT.retry_queues),
+            max_retries: config.retry_max_times.unwrap_or(DEFAULT.max_retries),
+        };
+        self.set_group(&config.group_name, group)
+    }
+
+    pub(super) fn delete_group(&mut self, request: DeleteGroup, _: &Serving) -> Answer {
+        self.groups.remove(&request.group);
+        if request.clean_offsets {
+            self.offsets.delete_group(&request.group);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,179 @@
+//! A broker. All its state is behind one lock, and each file adds the requests of one subject.
+
+mod dispatch;
+mod filter;
+mod groups;
+mod locks;
+mod members;
+mod offsets;
+mod pull;
+mod retry;
+mod schedule;
+mod send;
+mod store;
+mod topics;
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use liftmq_remoting::protocol::MessageQueue;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
+
+pub(crate) use topics::TopicConfig;
+
+use crate::StoredMessage;
+use crate::name_server::NameServer;
+use crate::server::Refusal;
+use crate::shared::Shared;
+
+/// The longest that the timer task sleeps, and so how often silent members are looked for.
+const HOUSEKEEPING_MILLIS: i64 = 10_000;
+
+type Answer<T = ()> = Result<T, Refusal>;
+
+/// Which of a broker's two servers a request came to. The value is its id in routes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    Master = 0,
+    Replica = 1,
+}
+
+pub(crate) struct Broker(Mutex<State>);
+
+impl Broker {
+    pub fn start(shared: &Arc<Shared>, name: &str, name_servers: Vec<Arc<NameServer>>) -> Arc<Self> {
+        let alarm = Arc::new(Notify::new());
+        let mut state = State {
+            name: name.into(),
+            shared: shared.clone(),
+            name_servers,
+            address: SocketAddr::new(shared.settings.advertised_ip(), 0),
+            master_is_up: false,
+            now: 0,
+            next_due: 0,
+            alarm: alarm.clone(),
+            turn: 0,
+            topics: BTreeMap::new(),
+            groups: BTreeMap::new(),
+            store: store::Store::new(shared.settings.retention),
+            offsets: Default::default(),
+            members: Default::default(),
+            locks: Default::default(),
+            held_pulls: Default::default(),
+            schedule: Default::default(),
+        };
+        state.create_system_topics();
+        let broker = Arc::new(Self(Mutex::new(state)));
+        shared.spawn(broker.clone().keep_time(alarm));
+        broker
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.0.lock();
+        state.now = state.shared.clock.now().max(state.now);
+        state
+    }
+
+    /// The broker's only timer.
+    async fn keep_time(self: Arc<Self>, alarm: Arc<Notify>) {
+        loop {
+            let wait = {
+                let mut state = self.lock();
+                if state.next_due <= state.now {
+                    state.run_due();
+                }
+                Duration::from_millis((state.next_due - state.now).max(1).unsigned_abs())
+            };
+            drop(tokio::time::timeout(wait, alarm.notified()).await);
+        }
+    }
+}
+
+/// A master and its replica share everything here but their members.
+pub(crate) struct State {
+    name: Arc<str>,
+    shared: Arc<Shared>,
+    name_servers: Vec<Arc<NameServer>>,
+    /// The master's.
+    address: SocketAddr,
+    master_is_up: bool,
+    /// The cluster's time when the lock was taken. It never goes back.
+    now: i64,
+    next_due: i64,
+    alarm: Arc<Notify>,
+    /// Stands in for the real broker's random choices.
+    turn: u32,
+    topics: BTreeMap<String, TopicConfig>,
+    groups: BTreeMap<String, groups::Group>,
+    store: store::Store,
+    pub offsets: offsets::Offsets,
+    pub members: members::MembersByRole,
+    pub locks: locks::Locks,
+    held_pulls: pull::HeldPulls,
+    schedule: schedule::Schedule,
+}
+
+impl State {
+    pub fn started(&mut self, role: Role, address: SocketAddr) {
+        let zone = self.shared.settings.zones.get(&*self.name);
+        for name_server in &self.name_servers {
+            name_server.register_broker(&self.name, zone, role as i64, address);
+        }
+        if role == Role::Master {
+            (self.address, self.master_is_up) = (address, true);
+            self.topics.keys().for_each(|topic| self.register_topic(topic));
+            self.wake_at(self.now);
+        }
+    }
+
+    pub fn stopped(&mut self, role: Role) {
+        self.name_servers.iter().for_each(|server| server.unregister_broker(&self.name, role as i64));
+        if role == Role::Master {
+            self.master_is_up = false;
+            self.locks.clear();
+            self.offsets.forget_resets();
+        }
+    }
+
+    pub fn disconnected(&mut self, role: Role, connection_id: u64) {
+        self.members.of(role).remove_connection(connection_id);
+        self.held_pulls.remove_connection(connection_id);
+    }
+
+    /// Has [`run_due`](Self::run_due) called no later than `time`.
+    fn wake_at(&mut self, time: i64) {
+        if time < self.next_due {
+            self.next_due = time;
+            self.alarm.notify_one();
+        }
+    }
+
+    /// Does what has fallen due. Each part asks to be woken for what it still waits for.
+    pub fn run_due(&mut self) {
+        self.next_due = self.now + HOUSEKEEPING_MILLIS;
+        self.members.close_silent_connections();
+        self.locks.drop_expired(self.now);
+        if self.master_is_up {
+            self.deliver_scheduled();
+        }
+        self.expire_pulls();
+    }
+
+    /// One of `0..count`, and another the next time.
+    fn pick(&mut self, count: i32) -> i32 {
+        self.turn = self.turn.wrapping_add(1);
+        (self.turn % count.max(1).unsigned_abs()) as i32
+    }
+
+    fn queue(&self, topic: &str, queue_id: i32) -> MessageQueue {
+        MessageQueue { topic: topic.into(), broker_name: self.name.to_string(), queue_id }
+    }
+
+    pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
+        let records = self.store.entries(topic).map(store::Entry::record);
+        records.map(|record| StoredMessage { broker: self.name.clone(), record }).collect()
+    }
+}

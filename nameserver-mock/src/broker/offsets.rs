@@ -1,0 +1,109 @@
+//! Where each group is in each queue.
+
+use std::collections::BTreeMap;
+
+use liftmq_remoting::protocol::code;
+use liftmq_remoting::protocol::command::*;
+
+use super::dispatch::Serving;
+use super::{Answer, State};
+use crate::server::Refusal;
+
+/// By group, topic and queue.
+type Table<T> = BTreeMap<String, BTreeMap<String, BTreeMap<i32, T>>>;
+
+#[derive(Default)]
+pub(crate) struct Offsets {
+    committed: Table<i64>,
+    /// Set by an operator, and not yet told to a consumer.
+    resets: Table<i64>,
+}
+
+fn lookup(table: &Table<i64>, group: &str, topic: &str, queue_id: i32) -> Option<i64> {
+    table.get(group)?.get(topic)?.get(&queue_id).copied()
+}
+
+fn insert(table: &mut Table<i64>, group: &str, topic: &str, queue_id: i32, offset: i64) {
+    table.entry(group.into()).or_default().entry(topic.into()).or_default().insert(queue_id, offset);
+}
+
+impl Offsets {
+    pub fn get(&self, group: &str, topic: &str, queue_id: i32) -> Option<i64> {
+        let found =
+            [&self.resets, &self.committed].into_iter().find_map(|t| lookup(t, group, topic, queue_id));
+        found.filter(|offset| *offset >= 0)
+    }
+
+    pub(super) fn commit(&mut self, group: &str, topic: &str, queue_id: i32, offset: i64) {
+        insert(&mut self.committed, group, topic, queue_id, offset);
+    }
+
+    pub(super) fn take_reset(&mut self, group: &str, topic: &str, queue_id: i32) -> Option<i64> {
+        self.resets.get_mut(group)?.get_mut(topic)?.remove(&queue_id)
+    }
+
+    pub(super) fn forget_resets(&mut self) {
+        self.resets.clear();
+    }
+
+    pub(super) fn delete_topic(&mut self, topic: &str) {
+        for topics in self.committed.values_mut().chain(self.resets.values_mut()) {
+            topics.remove(topic);
+        }
+    }
+
+    pub(super) fn delete_group(&mut self, group: &str) {
+        self.committed.remove(group);
+        self.resets.remove(group);
+    }
+}
+
+impl State {
+    pub fn lag(&self, group: &str, topic: &str) -> u64 {
+        let behind = |queue_id| {
+            let range = self.store.range(topic, queue_id);
+            let position = self.offsets.get(group, topic, queue_id).unwrap_or(0);
+            (range.end - position.clamp(range.start, range.end)).unsigned_abs()
+        };
+        (0..self.topics.get(topic).map_or(0, |config| config.read_queues)).map(behind).sum()
+    }
+
+    pub(super) fn query_offset(&mut self, request: QueryOffset, _: &Serving) -> Answer<OffsetReply> {
+        let QueryOffset { group, topic, queue_id, zero_if_not_found, .. } = &request;
+        // A group with no offset is told 0 for as long as the queue's first message is kept.
+        let starts_at_zero =
+            *zero_if_not_found != Some(false) && self.store.range(topic, *queue_id).contains(&0);
+        match self.offsets.get(group, topic, *queue_id).or(starts_at_zero.then_some(0)) {
+            Some(offset) => Ok(OffsetReply { offset }),
+            None => {
+                Err(Refusal::new(code::QUERY_NOT_FOUND, "Not found, maybe this group consumer boot first"))
+            }
+        }
+    }
+
+    pub(super) fn commit_offset(&mut self, request: CommitOffset, _: &Serving) -> Answer {
+        let CommitOffset { group, topic, queue_id, offset, .. } = &request;
+        if !self.groups.contains_key(group) {
+            return Err(Refusal::new(code::GROUP_NOT_EXIST, format!("Group {group} not exist!")));
+        }
+        if !self.topics.contains_key(topic) {
+            return Err(Refusal::new(code::TOPIC_NOT_EXIST, format!("Topic {topic} not exist!")));
+        }
+        if lookup(&self.offsets.resets, group, topic, *queue_id).is_none() {
+            self.offsets.commit(group, topic, *queue_id, *offset);
+        }
+        Ok(())
+    }
+
+    pub(super) fn search_offset(&mut self, request: SearchOffset, _: &Serving) -> Answer<OffsetReply> {
+        Ok(OffsetReply { offset: self.store.search(&request.topic, request.queue_id, request.timestamp) })
+    }
+
+    pub(super) fn get_max_offset(&mut self, request: GetMaxOffset, _: &Serving) -> Answer<OffsetReply> {
+        Ok(OffsetReply { offset: self.store.range(&request.topic, request.queue_id).end })
+    }
+
+    pub(super) fn get_min_offset(&mut self, request: GetMinOffset, _: &Serving) -> Answer<OffsetReply> {
+        Ok(OffsetReply { offset: self.store.range(&request.topic, request.queue_id).start })
+    }
+}

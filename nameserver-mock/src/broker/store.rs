@@ -1,0 +1,185 @@
+//! Stored messages: one log in the order of arrival, and the queues that index it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use bytes::Bytes;
+use liftmq_remoting::protocol::properties::{self, key};
+use liftmq_remoting::protocol::{Record, RecordParts, java};
+use rustc_hash::FxHashMap;
+
+use super::filter::Filter;
+
+pub(super) const MAX_READ_MESSAGES: usize = 32;
+const MAX_READ_BYTES: usize = 256 * 1024;
+/// A filtered read looks at this many messages, or at as many as it was asked for.
+const MIN_SCAN: usize = 800;
+/// What each message costs in the log and its queue, counted against retention.
+const INDEX_BYTES: usize = 2 * size_of::<Entry>();
+
+#[derive(Clone)]
+pub(super) struct Entry {
+    pub raw: Bytes,
+    pub log_offset: i64,
+    /// 0 without a tag.
+    pub tag_hash: i32,
+}
+
+impl Entry {
+    pub fn record(&self) -> Record {
+        Record::split_from(&mut self.raw.clone()).expect("lengths are checked before a record is stored")
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    min: i64,
+    entries: VecDeque<Entry>,
+}
+
+impl Queue {
+    fn range(&self) -> Range<i64> {
+        self.min..self.min + self.entries.len() as i64
+    }
+}
+
+/// What a read found.
+pub(super) struct Found {
+    /// Each with its queue offset.
+    pub entries: Vec<(i64, Entry)>,
+    pub next_offset: i64,
+}
+
+pub(super) struct Store {
+    log: VecDeque<Entry>,
+    log_end: i64,
+    bytes: usize,
+    retention: usize,
+    topics: FxHashMap<String, BTreeMap<i32, Queue>>,
+}
+
+impl Store {
+    pub fn new(retention: usize) -> Self {
+        Self { log: VecDeque::new(), log_end: 0, bytes: 0, retention, topics: FxHashMap::default() }
+    }
+
+    /// Appends messages to one queue, filling in their offsets, and returns their places in the log.
+    ///
+    /// The caller has checked that the topic and the properties fit their length fields.
+    pub fn append(&mut self, topic: &str, queue_id: i32, messages: &[RecordParts<'_>]) -> Vec<i64> {
+        let queue = self.topics.entry(topic.into()).or_default().entry(queue_id).or_default();
+        let size_bound =
+            |parts: &RecordParts<'_>| 116 + topic.len() + parts.body.len() + parts.properties.len();
+        // One allocation for a whole batch.
+        let mut encoded = Vec::with_capacity(messages.iter().map(size_bound).sum());
+        let mut sizes = Vec::with_capacity(messages.len());
+        for (parts, queue_offset) in messages.iter().zip(queue.range().end..) {
+            let start = encoded.len();
+            let commit_log_offset = self.log_end + start as i64;
+            RecordParts { topic, queue_id, queue_offset, commit_log_offset, ..*parts }.encode(&mut encoded);
+            sizes.push(encoded.len() - start);
+        }
+        let mut encoded = Bytes::from(encoded);
+        let index = |(parts, size): (&RecordParts<'_>, usize)| {
+            let log_offset = self.log_end;
+            let tag_hash = properties::get(parts.properties, key::TAG).map_or(0, java::string_hash);
+            let entry = Entry { raw: encoded.split_to(size), log_offset, tag_hash };
+            self.log_end += size as i64;
+            self.bytes += size + INDEX_BYTES;
+            self.log.push_back(entry.clone());
+            queue.entries.push_back(entry);
+            log_offset
+        };
+        let log_offsets = messages.iter().zip(sizes).map(index).collect();
+        self.drop_oldest(messages.len());
+        log_offsets
+    }
+
+    fn drop_oldest(&mut self, keep: usize) {
+        while self.bytes > self.retention
+            && self.log.len() > keep
+            && let Some(oldest) = self.log.pop_front()
+        {
+            self.bytes -= oldest.raw.len() + INDEX_BYTES;
+            let record = oldest.record();
+            // Its topic may have been deleted, and even created again.
+            if let Some(queue) =
+                self.topics.get_mut(record.topic()).and_then(|t| t.get_mut(&record.queue_id()))
+                && queue.entries.front().is_some_and(|first| first.log_offset == oldest.log_offset)
+            {
+                queue.entries.pop_front();
+                queue.min += 1;
+            }
+        }
+    }
+
+    pub fn delete_topic(&mut self, topic: &str) {
+        self.topics.remove(topic);
+    }
+
+    fn queue(&self, topic: &str, queue_id: i32) -> Option<&Queue> {
+        self.topics.get(topic)?.get(&queue_id)
+    }
+
+    /// From the first offset kept to the next that will be written.
+    pub fn range(&self, topic: &str, queue_id: i32) -> Range<i64> {
+        self.queue(topic, queue_id).map_or(0..0, Queue::range)
+    }
+
+    /// A queue's messages from `offset` on; none if that is out of range.
+    pub fn tail(&self, topic: &str, queue_id: i32, offset: i64) -> impl Iterator<Item = &Entry> + use<'_> {
+        let queue = self.queue(topic, queue_id).filter(|queue| queue.range().contains(&offset));
+        queue.into_iter().flat_map(move |queue| queue.entries.range((offset - queue.min) as usize..))
+    }
+
+    /// Reads within a broker's limits for one reply. The first message always fits.
+    pub fn read(&self, topic: &str, queue_id: i32, offset: i64, wanted: usize, filter: &Filter) -> Found {
+        let mut found = Found { entries: Vec::new(), next_offset: offset };
+        let mut bytes = 0;
+        for entry in self.tail(topic, queue_id, offset).take(wanted.max(MIN_SCAN)) {
+            let is_full = found.entries.len() >= wanted.min(MAX_READ_MESSAGES)
+                || bytes + entry.raw.len() > MAX_READ_BYTES;
+            if is_full && !found.entries.is_empty() {
+                break;
+            }
+            if filter.matches(entry) {
+                bytes += entry.raw.len();
+                found.entries.push((found.next_offset, entry.clone()));
+            }
+            found.next_offset += 1;
+        }
+        found
+    }
+
+    /// The first offset stored at or after `time`, or the end of the queue.
+    pub fn search(&self, topic: &str, queue_id: i32, time: i64) -> i64 {
+        self.queue(topic, queue_id).map_or(0, |queue| {
+            queue.min + queue.entries.partition_point(|entry| entry.record().store_timestamp() < time) as i64
+        })
+    }
+
+    /// A topic's messages, by queue and offset.
+    pub fn entries(&self, topic: &str) -> impl Iterator<Item = &Entry> + use<'_> {
+        self.topics.get(topic).into_iter().flatten().flat_map(|(_, queue)| &queue.entries)
+    }
+
+    pub fn at(&self, log_offset: i64) -> Option<&Entry> {
+        self.log.get(self.log.binary_search_by_key(&log_offset, |entry| entry.log_offset).ok()?)
+    }
+
+    pub fn log_range(&self) -> Range<i64> {
+        self.log.front().map_or(self.log_end, |entry| entry.log_offset)..self.log_end
+    }
+
+    pub fn message_count(&self) -> usize {
+        self.log.len()
+    }
+}
+
+/// The body of a reply that carries these messages.
+pub(super) fn join<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Bytes {
+    match &entries.into_iter().map(|entry| &entry.raw).collect::<Vec<_>>()[..] {
+        [only] => Bytes::clone(only),
+        several => several.iter().map(|raw| &raw[..]).collect::<Vec<_>>().concat().into(),
+    }
+}

@@ -1,0 +1,197 @@
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use crate::broker::{Broker, Role};
+use crate::name_server::NameServer;
+use crate::server::{Server, Service};
+use crate::shared::Shared;
+use crate::{Fault, MockBroker, MockClusterBuilder, MockNameServer, MockServer, Request, StoredMessage};
+
+/// Name servers and brokers in memory, on real sockets. Dropping it stops them all.
+///
+/// It keeps nothing on disk and is not for production.
+pub struct MockCluster {
+    shared: Arc<Shared>,
+    name_servers: Vec<MockNameServer>,
+    masters: Vec<MockBroker>,
+    replicas: Vec<MockBroker>,
+}
+
+impl MockCluster {
+    /// Starts one name server and the brokers `broker-a` and `broker-b`, on free loopback ports.
+    pub async fn start() -> io::Result<Self> {
+        Self::builder().start().await
+    }
+
+    /// A cluster with other settings.
+    pub fn builder() -> MockClusterBuilder {
+        MockClusterBuilder::new()
+    }
+
+    pub(crate) fn launch(settings: MockClusterBuilder) -> io::Result<Self> {
+        let shared = Arc::new(Shared::new(settings));
+        let settings = &shared.settings;
+        // Built first, so that a failure below stops what has started.
+        let mut cluster =
+            Self { shared: shared.clone(), name_servers: vec![], masters: vec![], replicas: vec![] };
+        let start = |name, service, port| Server::start(&shared, name, service, port).map(MockServer);
+
+        let registries: Vec<Arc<NameServer>> = (0..settings.name_servers).map(|_| Arc::default()).collect();
+        for (index, routes) in registries.iter().enumerate() {
+            let port = if index == 0 { settings.port } else { 0 };
+            let server = start(format!("name-server-{index}"), Service::NameServer(routes.clone()), port)?;
+            cluster.name_servers.push(MockNameServer { server, routes: routes.clone() });
+        }
+        let broker_port =
+            |index| if settings.broker_port == 0 { 0 } else { settings.broker_port + index as u16 };
+        for (index, name) in settings.broker_names.iter().enumerate() {
+            let broker = Broker::start(&shared, name, registries.clone());
+            let service = |role| Service::Broker(broker.clone(), role);
+            let server = start(name.clone(), service(Role::Master), broker_port(index))?;
+            cluster.masters.push(MockBroker { server, broker: broker.clone() });
+            if settings.replicas {
+                let port = broker_port(settings.broker_names.len() + index);
+                let server = start(format!("{name}-replica"), service(Role::Replica), port)?;
+                cluster.replicas.push(MockBroker { server, broker });
+            }
+        }
+        Ok(cluster)
+    }
+
+    /// The name servers' addresses joined by `;`, as clients take them.
+    pub fn name_server(&self) -> String {
+        let addresses: Vec<_> = self.name_servers.iter().map(|server| server.address().to_string()).collect();
+        addresses.join(";")
+    }
+
+    /// The name servers, in the order of [`name_server`](Self::name_server).
+    pub fn name_servers(&self) -> &[MockNameServer] {
+        &self.name_servers
+    }
+
+    /// The brokers, without their replicas.
+    pub fn brokers(&self) -> &[MockBroker] {
+        &self.masters
+    }
+
+    /// The broker called `name`.
+    ///
+    /// # Panics
+    /// If there is none.
+    #[track_caller]
+    pub fn broker(&self, name: &str) -> MockBroker {
+        self.masters[self.position(name)].clone()
+    }
+
+    /// The replica of the broker called `name`.
+    ///
+    /// # Panics
+    /// If there is no such broker, or the cluster has no [replicas](MockClusterBuilder::replicas).
+    #[track_caller]
+    pub fn replica(&self, name: &str) -> MockBroker {
+        self.replicas.get(self.position(name)).expect("the cluster was built without replicas").clone()
+    }
+
+    #[track_caller]
+    fn position(&self, name: &str) -> usize {
+        let names = &self.shared.settings.broker_names;
+        match names.iter().position(|other| other == name) {
+            Some(position) => position,
+            None => panic!("there is no broker {name:?}, only {names:?}"),
+        }
+    }
+
+    /// Creates a topic on every broker, or changes its number of queues. It has a route at once.
+    ///
+    /// # Panics
+    /// If the name is illegal, or there are over 4,096 queues.
+    #[track_caller]
+    pub fn create_topic(&self, name: &str, queues_per_broker: u32) {
+        for broker in &self.masters {
+            broker.create_topic(name, queues_per_broker);
+        }
+    }
+
+    /// The messages that consumers can read from a topic, by broker, queue and offset.
+    pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
+        self.masters.iter().flat_map(|broker| broker.messages(topic)).collect()
+    }
+
+    /// How many of a topic's messages lie beyond the group's committed offsets.
+    pub fn lag(&self, group: &str, topic: &str) -> u64 {
+        self.masters.iter().map(|master| master.broker.lock().lag(group, topic)).sum()
+    }
+
+    /// Moves the cluster's clock forward. What falls due has happened when this returns: delayed
+    /// messages, retries, transaction checks, and the end of locks, invisible times and long polls.
+    ///
+    /// Clients' clocks stay behind, so a delivery time that they give afterwards comes that much sooner.
+    pub fn advance_clock(&self, by: Duration) {
+        self.shared.clock.advance(by);
+        self.masters.iter().for_each(|master| master.broker.lock().run_due());
+    }
+
+    /// Shows `hook` every request to or from any server, and applies the fault that it returns.
+    ///
+    /// It replaces the previous hook, and comes before [injected](MockServer::inject) faults. It
+    /// runs inside the server, so it must not block or call the cluster's methods.
+    pub fn intercept(&self, hook: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static) {
+        *self.shared.hook.write() = Some(Arc::new(hook));
+    }
+
+    /// The latest 10,000 requests to and from the servers, oldest first and without their bodies.
+    /// Fewer are kept if their headers pass 32 MiB.
+    pub fn requests(&self) -> Vec<Request> {
+        self.shared.log.lock().snapshot()
+    }
+
+    /// Empties the log of [`requests`](Self::requests).
+    pub fn clear_requests(&self) {
+        *self.shared.log.lock() = Default::default();
+    }
+
+    /// Ends every fault: removes the hook and injected faults, thaws routes, resumes silent
+    /// servers and restarts stopped ones.
+    pub fn heal(&self) -> io::Result<()> {
+        *self.shared.hook.write() = None;
+        self.name_servers.iter().for_each(MockNameServer::refresh_routes);
+        self.servers().try_for_each(|server| {
+            server.clear_faults();
+            server.resume();
+            if server.is_running() { Ok(()) } else { server.restart() }
+        })
+    }
+
+    /// Stops every server and waits until its sockets are closed and its tasks have ended.
+    pub async fn shutdown(&self) {
+        self.stop();
+        self.shared.tasks.wait().await;
+    }
+
+    fn servers(&self) -> impl Iterator<Item = &MockServer> {
+        let brokers = self.masters.iter().chain(&self.replicas).map(|broker| &broker.server);
+        self.name_servers.iter().map(|name_server| &name_server.server).chain(brokers)
+    }
+
+    fn stop(&self) {
+        self.shared.closing.cancel();
+        self.servers().for_each(MockServer::stop);
+        self.shared.tasks.close();
+        // The hook may hold handles, which hold the hook.
+        *self.shared.hook.write() = None;
+    }
+}
+
+impl Drop for MockCluster {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl fmt::Debug for MockCluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("MockCluster ")?;
+        f.debug_list().entries(self.servers()).finish()
+    }
+}

@@ -1,0 +1,177 @@
+//! A test's handles on single servers.
+
+use std::net::SocketAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use crate::broker::{Broker, TopicConfig};
+use crate::name_server::NameServer;
+use crate::server::Server;
+use crate::{Fault, StoredMessage};
+
+/// What brokers and name servers have in common. Every method takes effect before it returns.
+#[derive(Clone)]
+pub struct MockServer(pub(crate) Arc<Server>);
+
+impl MockServer {
+    /// Such as `broker-a`, `broker-a-replica` or `name-server-0`.
+    pub fn name(&self) -> &str {
+        &self.0.conditions.server
+    }
+
+    /// Where clients reach it.
+    pub fn address(&self) -> SocketAddr {
+        self.0.address()
+    }
+
+    /// False while it is stopped.
+    pub fn is_running(&self) -> bool {
+        self.0.is_running()
+    }
+
+    /// How many connections are open.
+    pub fn connections(&self) -> usize {
+        self.0.connection_count()
+    }
+
+    /// Closes every connection and refuses new ones, like a killed process. A broker leaves the
+    /// routes and forgets its members and locks, but keeps its messages, topics and offsets.
+    pub fn stop(&self) {
+        self.0.stop();
+    }
+
+    /// Starts it again on the same address, after stopping it if it runs.
+    ///
+    /// Fails if the cluster has shut down, or another program has taken the port.
+    pub fn restart(&self) -> io::Result<()> {
+        self.0.restart(self.address().port())
+    }
+
+    /// Like [`restart`](Self::restart), but on another port.
+    pub fn restart_on_new_port(&self) -> io::Result<()> {
+        self.0.restart(0)
+    }
+
+    /// Stops reading and writing, like a frozen process: connections open but get no answer, and a
+    /// broker stays in the routes.
+    pub fn silence(&self) {
+        self.0.conditions.gate.close();
+    }
+
+    /// Ends [`silence`](Self::silence). The requests that arrived meanwhile are then served.
+    pub fn resume(&self) {
+        self.0.conditions.gate.open();
+    }
+
+    /// Closes every connection, and goes on accepting new ones.
+    pub fn disconnect_clients(&self) {
+        self.0.disconnect_clients();
+    }
+
+    /// Adds a fault. A request meets the first that matches it and is not used up.
+    pub fn inject(&self, fault: Fault) {
+        self.0.conditions.faults.lock().push(fault);
+    }
+
+    /// Removes every injected fault.
+    pub fn clear_faults(&self) {
+        self.0.conditions.faults.lock().clear();
+    }
+}
+
+/// One broker, or one replica. It also has the methods of [`MockServer`].
+#[derive(Clone)]
+pub struct MockBroker {
+    pub(crate) server: MockServer,
+    pub(crate) broker: Arc<Broker>,
+}
+
+impl MockBroker {
+    /// Creates a topic on this broker only, or changes its number of queues.
+    ///
+    /// # Panics
+    /// If the name is illegal, or there are over 4,096 queues.
+    #[track_caller]
+    pub fn create_topic(&self, name: &str, queues: u32) {
+        let config = TopicConfig::open(queues.try_into().unwrap_or(i32::MAX));
+        let created = self.broker.lock().set_topic(name, config);
+        if let Err(refusal) = created {
+            panic!("cannot create the topic {name:?}: {}", refusal.remark);
+        }
+    }
+
+    /// The messages that consumers can read from a topic here, by queue and offset.
+    pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
+        self.broker.lock().messages(topic)
+    }
+
+    /// The offset that a group has committed for a queue, if any.
+    pub fn committed_offset(&self, group: &str, topic: &str, queue_id: u32) -> Option<i64> {
+        self.broker.lock().offsets.get(group, topic, queue_id.try_into().ok()?)
+    }
+
+    /// The client id of each connection that has joined a consumer group on the master.
+    pub fn members(&self, group: &str) -> Vec<String> {
+        self.broker.lock().members.master().client_ids(group)
+    }
+
+    /// Ends every queue lock, without telling its holder.
+    pub fn expire_locks(&self) {
+        self.broker.lock().locks.clear();
+    }
+}
+
+/// One name server. It also has the methods of [`MockServer`].
+#[derive(Clone)]
+pub struct MockNameServer {
+    pub(crate) server: MockServer,
+    pub(crate) routes: Arc<NameServer>,
+}
+
+impl MockNameServer {
+    /// Goes on giving the routes of this moment, however stale they become.
+    pub fn freeze_routes(&self) {
+        self.routes.freeze();
+    }
+
+    /// Knows no topic and no broker, like a name server that has just started.
+    pub fn forget_routes(&self) {
+        self.routes.forget();
+    }
+
+    /// Lists a route's brokers in another order each time.
+    pub fn shuffle_routes(&self) {
+        self.routes.shuffle();
+    }
+
+    /// Gives true routes again.
+    pub fn refresh_routes(&self) {
+        self.routes.refresh();
+    }
+}
+
+impl fmt::Debug for MockServer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {}", self.name(), self.address())
+    }
+}
+
+macro_rules! extends_server {
+    ($($handle:ty),*) => {$(
+        impl Deref for $handle {
+            type Target = MockServer;
+
+            fn deref(&self) -> &MockServer {
+                &self.server
+            }
+        }
+
+        impl fmt::Debug for $handle {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                self.server.fmt(f)
+            }
+        }
+    )*};
+}
+extends_server!(MockBroker, MockNameServer);

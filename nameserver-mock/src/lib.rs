@@ -1,0 +1,43 @@
+//! A RocketMQ cluster in memory, on real sockets, for tests and laptops.
+//!
+//! [`MockCluster`] runs name servers and brokers on the caller's tokio runtime, and answers as
+//! Apache RocketMQ 5.5.0 does, so clients in any language can use it. **It keeps nothing on disk
+//! and is not for production.**
+//!
+//! ```
+//! use liftmq_nameserver_mock::{Fault, MockCluster, RequestKind};
+//!
+//! # #[tokio::main] async fn main() -> std::io::Result<()> {
+//! let cluster = MockCluster::start().await?;
+//! cluster.create_topic("orders", 4);
+//! cluster.broker("broker-a").inject(Fault::busy().on(RequestKind::Send).times(3));
+//!
+//! let name_server = cluster.name_server(); // for the code under test
+//! # assert!(name_server.starts_with("127.0.0.1:"));
+//!
+//! assert!(cluster.messages("orders").is_empty());
+//! cluster.shutdown().await;
+//! # Ok(()) }
+//! ```
+
+#![warn(missing_docs)]
+#![allow(dead_code, unused_imports)]
+
+mod broker;
+mod builder;
+mod clock;
+mod cluster;
+mod fault;
+mod handle;
+mod message;
+mod name_server;
+mod request;
+mod server;
+mod shared;
+
+pub use builder::MockClusterBuilder;
+pub use cluster::MockCluster;
+pub use fault::Fault;
+pub use handle::{MockBroker, MockNameServer, MockServer};
+pub use message::StoredMessage;
+pub use request::{Request, RequestKind};

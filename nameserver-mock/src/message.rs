@@ -1,0 +1,93 @@
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use liftmq_remoting::protocol::Record;
+use liftmq_remoting::protocol::compression::Codec;
+use liftmq_remoting::protocol::properties::{self, key};
+
+const MAX_DECOMPRESSED: usize = 64 << 20;
+
+/// A message as a broker holds it.
+#[derive(Clone)]
+pub struct StoredMessage {
+    pub(crate) broker: Arc<str>,
+    pub(crate) record: Record,
+}
+
+impl StoredMessage {
+    /// The name of the broker that holds it.
+    pub fn broker(&self) -> &str {
+        &self.broker
+    }
+
+    /// The topic that holds it.
+    pub fn topic(&self) -> &str {
+        self.record.topic()
+    }
+
+    /// Its queue on that broker.
+    pub fn queue_id(&self) -> u32 {
+        self.record.queue_id().unsigned_abs()
+    }
+
+    /// Its place in the queue.
+    pub fn offset(&self) -> i64 {
+        self.record.queue_offset()
+    }
+
+    /// The id that its producer gave it, which retries keep.
+    pub fn id(&self) -> Option<&str> {
+        self.property(key::UNIQUE_ID)
+    }
+
+    /// The body, decompressed. One that is corrupt, or over 64 MiB when decompressed, comes as stored.
+    pub fn body(&self) -> Bytes {
+        let codec = Codec::of(self.record.sys_flag()).ok().flatten();
+        let plain = codec.and_then(|codec| codec.decompress(self.record.body(), MAX_DECOMPRESSED).ok());
+        plain.map_or_else(|| self.record.shared_body(), Bytes::from)
+    }
+
+    /// Whether its producer compressed the body.
+    pub fn is_compressed(&self) -> bool {
+        Codec::of(self.record.sys_flag()) != Ok(None)
+    }
+
+    /// Its tag.
+    pub fn tag(&self) -> Option<&str> {
+        self.property(key::TAG)
+    }
+
+    /// The keys by which it can be looked up.
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.property(key::KEYS).unwrap_or_default().split(' ').filter(|key| !key.is_empty())
+    }
+
+    /// One property, the application's or RocketMQ's own.
+    pub fn property(&self, name: &str) -> Option<&str> {
+        self.record.property(name)
+    }
+
+    /// Every property, RocketMQ's own included.
+    pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
+        properties::iter(self.record.properties())
+    }
+
+    /// How often consumers have failed it.
+    pub fn reconsume_times(&self) -> u32 {
+        self.record.reconsume_times().try_into().unwrap_or(0)
+    }
+}
+
+impl fmt::Debug for StoredMessage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StoredMessage")
+            .field("broker", &self.broker())
+            .field("topic", &self.topic())
+            .field("queue_id", &self.queue_id())
+            .field("offset", &self.offset())
+            .field("properties", &self.properties().collect::<Vec<_>>())
+            .field("stored_body_size", &self.record.body().len())
+            .finish()
+    }
+}

@@ -1,0 +1,172 @@
+//! A name server's routes, which brokers register as they change.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use liftmq_remoting::protocol::command::*;
+use liftmq_remoting::protocol::{Frame, Header, code, fastjson};
+use liftmq_remoting::transport::{Connection, Handler, Responder, dispatch};
+use parking_lot::Mutex;
+
+use crate::server::{Call, Refusal};
+use crate::shared::CLUSTER_NAME;
+
+/// Older clients get routes with bare integer keys.
+const STANDARD_JSON_FROM: i32 = 401;
+
+#[derive(Clone, Default)]
+struct Routes {
+    /// Only brokers with a master or a replica running.
+    brokers: BTreeMap<String, BrokerData>,
+    /// By topic, then broker.
+    queues: BTreeMap<String, BTreeMap<String, QueueData>>,
+}
+
+#[derive(Default)]
+struct State {
+    live: Routes,
+    /// Served in place of the live routes.
+    stale: Option<Routes>,
+    /// Counts the shuffled routes served, while shuffling.
+    shuffles: Option<usize>,
+}
+
+impl State {
+    fn served(&self) -> &Routes {
+        self.stale.as_ref().unwrap_or(&self.live)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct NameServer(Mutex<State>);
+
+impl NameServer {
+    pub fn register_broker(&self, name: &str, zone: Option<&String>, id: i64, address: SocketAddr) {
+        let brokers = &mut self.0.lock().live.brokers;
+        let broker = brokers.entry(name.into()).or_insert_with(|| BrokerData {
+            cluster: CLUSTER_NAME.into(),
+            broker_name: name.into(),
+            broker_addrs: BTreeMap::new(),
+            zone_name: zone.cloned(),
+        });
+        broker.broker_addrs.insert(id, address.to_string());
+    }
+
+    pub fn unregister_broker(&self, name: &str, id: i64) {
+        let brokers = &mut self.0.lock().live.brokers;
+        if let Some(broker) = brokers.get_mut(name) {
+            broker.broker_addrs.remove(&id);
+        }
+        brokers.retain(|_, broker| !broker.broker_addrs.is_empty());
+    }
+
+    pub fn register_topic(&self, topic: &str, queues: QueueData) {
+        self.0.lock().live.queues.entry(topic.into()).or_default().insert(queues.broker_name.clone(), queues);
+    }
+
+    pub fn freeze(&self) {
+        let mut state = self.0.lock();
+        state.stale = Some(state.served().clone());
+    }
+
+    pub fn forget(&self) {
+        self.0.lock().stale = Some(Routes::default());
+    }
+
+    pub fn shuffle(&self) {
+        self.0.lock().shuffles.get_or_insert(0);
+    }
+
+    pub fn refresh(&self) {
+        let mut state = self.0.lock();
+        (state.stale, state.shuffles) = (None, None);
+    }
+
+    pub fn serve(self: &Arc<Self>, call: Call, frame: Frame) {
+        let serving = Serving { server: self.clone(), call };
+        dispatch(&serving, &serving.call.peer.connection, frame);
+    }
+
+    fn route(&self, topic: &str, zone: Option<&str>) -> Result<TopicRoute, Refusal> {
+        let mut state = self.0.lock();
+        let routes = state.served();
+        let mut hosts: Vec<_> = routes.hosts(topic).collect();
+        if hosts.is_empty() {
+            let remark = format!("No topic route info in name server for the topic: {topic}");
+            return Err(Refusal::new(code::TOPIC_NOT_EXIST, remark));
+        }
+        if let Some(zone) = zone {
+            // A broker without a master stays, so that any zone can drain its replica.
+            hosts.retain(|(_, broker)| {
+                broker.zone_name.as_ref().is_some_and(|own| own.eq_ignore_ascii_case(zone))
+                    || !broker.broker_addrs.contains_key(&MASTER_ID)
+            });
+        }
+        let (queue_datas, broker_datas) =
+            hosts.into_iter().map(|(queues, broker)| (queues.clone(), broker.clone())).unzip();
+        let mut route = TopicRoute { queue_datas, broker_datas, ..TopicRoute::default() };
+        if let Some(shuffles) = &mut state.shuffles {
+            *shuffles += 1;
+            let by = shuffles.checked_rem(route.queue_datas.len()).unwrap_or(0);
+            route.queue_datas.rotate_left(by);
+            route.broker_datas.rotate_left(by);
+            route.broker_datas.reverse();
+        }
+        Ok(route)
+    }
+}
+
+impl Routes {
+    fn hosts(&self, topic: &str) -> impl Iterator<Item = (&QueueData, &BrokerData)> {
+        let queues = self.queues.get(topic).into_iter().flatten();
+        queues.filter_map(|(broker, queues)| Some((queues, self.brokers.get(broker)?)))
+    }
+}
+
+struct Serving {
+    server: Arc<NameServer>,
+    call: Call,
+}
+
+fn with_body(body: Vec<u8>) -> Frame {
+    Frame { body: body.into(), ..Frame::new(code::SUCCESS) }
+}
+
+impl Handler for Serving {
+    fn refuse(&self, _: &Connection, _: &Header, response: Frame) {
+        self.call.refuse(Refusal::new(response.header.code, response.header.remark));
+    }
+
+    fn get_route(&self, request: GetRoute, responder: Responder<GetRoute>) {
+        let zone = Some(&*request.zone).filter(|zone| request.zone_mode == Some(true) && !zone.is_empty());
+        let standard = self.call.version >= STANDARD_JSON_FROM
+            || responder.request().fields.get("acceptStandardJsonOnly") == Some("true");
+        let write =
+            if standard && zone.is_none() { fastjson::to_vec } else { fastjson::to_vec_with_bare_keys };
+        self.call.conclude(self.server.route(&request.topic, zone).map(|route| with_body(write(&route))));
+    }
+
+    fn get_cluster_info(&self, _: GetClusterInfo, _: Responder<GetClusterInfo>) {
+        let broker_addr_table = self.server.0.lock().served().brokers.clone();
+        let names: Vec<_> = broker_addr_table.keys().cloned().collect();
+        let cluster_addr_table =
+            (!names.is_empty()).then(|| (CLUSTER_NAME.into(), names)).into_iter().collect();
+        let info = ClusterInfo { broker_addr_table, cluster_addr_table };
+        self.call.respond(with_body(fastjson::to_vec_with_bare_keys(&info)));
+    }
+
+    fn list_topics(&self, _: ListTopics, _: Responder<ListTopics>) {
+        let state = self.server.0.lock();
+        let routes = state.served();
+        let hosted = routes.queues.keys().filter(|topic| routes.hosts(topic).next().is_some());
+        self.call.answer(Ok(Json(TopicList { topic_list: hosted.cloned().collect() })));
+    }
+
+    fn delete_route(&self, request: DeleteRoute, _: Responder<DeleteRoute>) {
+        if request.cluster.is_empty() || request.cluster == CLUSTER_NAME {
+            self.server.0.lock().live.queues.remove(&request.topic);
+        }
+        self.call.answer(Ok(()));
+    }
+}

@@ -1,0 +1,182 @@
+//! One listening port and its connections, for a name server or a broker.
+
+mod call;
+mod session;
+mod socket;
+
+use std::collections::HashMap;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use liftmq_remoting::transport::{Connection, Endpoint};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+pub(crate) use call::{Call, Peer, Refusal, json_reply};
+use session::Session;
+use socket::{FaultySocket, Gate};
+
+use crate::Fault;
+use crate::broker::{Broker, Role};
+use crate::name_server::NameServer;
+use crate::shared::Shared;
+
+const BACKLOG: u32 = 1024;
+/// Accepting fails while the process is out of file descriptors, and would then spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+
+pub(crate) enum Service {
+    NameServer(Arc<NameServer>),
+    Broker(Arc<Broker>, Role),
+}
+
+/// What a test has done to one server.
+pub(crate) struct Conditions {
+    pub server: Arc<str>,
+    pub shared: Arc<Shared>,
+    pub gate: Gate,
+    pub faults: Mutex<Vec<Fault>>,
+    /// Requests and replies that faults are holding back.
+    delayed: AtomicUsize,
+}
+
+pub(crate) struct Server {
+    pub conditions: Arc<Conditions>,
+    service: Service,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    port: u16,
+    /// Held here rather than by the accepting task, so that `stop` closes it before returning.
+    listener: Option<TcpListener>,
+    /// Keeps a stopped server's port from being handed to another test.
+    reservation: Option<TcpSocket>,
+    acceptor: Option<Waker>,
+    connections: HashMap<u64, Connection>,
+}
+
+impl Server {
+    pub fn start(shared: &Arc<Shared>, name: String, service: Service, port: u16) -> io::Result<Arc<Self>> {
+        let conditions = Conditions {
+            server: name.into(),
+            shared: shared.clone(),
+            gate: Gate::default(),
+            faults: Mutex::default(),
+            delayed: AtomicUsize::new(0),
+        };
+        let server = Arc::new(Self { conditions: Arc::new(conditions), service, state: Mutex::default() });
+        server.restart(port)?;
+        shared.spawn(server.clone().accept_forever());
+        Ok(server)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        SocketAddr::new(self.conditions.shared.settings.advertised_ip(), self.state.lock().port)
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state.lock().listener.is_some()
+    }
+
+    pub fn connection_count(&self) -> usize {
+        self.state.lock().connections.len()
+    }
+
+    pub fn stop(&self) {
+        let mut state = self.state.lock();
+        state.reservation = None;
+        let was_listening = state.listener.take().is_some();
+        // Only Linux refuses connections to a port that is bound but not listening.
+        if cfg!(target_os = "linux") && state.port != 0 && !self.conditions.shared.closing.is_cancelled() {
+            state.reservation = self.bind(state.port).ok();
+        }
+        drop(state);
+        self.disconnect_clients();
+        if was_listening && let Service::Broker(broker, role) = &self.service {
+            broker.lock().stopped(*role);
+        }
+    }
+
+    /// Port 0 is any but the present one, which stays reserved until the new one is bound.
+    pub fn restart(&self, port: u16) -> io::Result<()> {
+        let Conditions { shared, server: name, gate, .. } = &*self.conditions;
+        self.stop();
+        let mut state = self.state.lock();
+        if shared.closing.is_cancelled() {
+            return Err(io::Error::other(format!("cannot restart {name}: the cluster has shut down")));
+        }
+        let _runtime = shared.runtime.enter();
+        let listener = self.bind(port).and_then(|socket| socket.listen(BACKLOG)).map_err(|error| {
+            let address = SocketAddr::new(shared.settings.bind, port);
+            io::Error::new(error.kind(), format!("{name} cannot listen on {address}: {error}"))
+        })?;
+        state.port = listener.local_addr()?.port();
+        (state.listener, state.reservation) = (Some(listener), None);
+        gate.open();
+        if let Service::Broker(broker, role) = &self.service {
+            broker.lock().started(*role, SocketAddr::new(shared.settings.advertised_ip(), state.port));
+        }
+        if let Some(acceptor) = state.acceptor.take() {
+            acceptor.wake();
+        }
+        Ok(())
+    }
+
+    pub fn disconnect_clients(&self) {
+        let connections = std::mem::take(&mut self.state.lock().connections);
+        connections.values().for_each(Connection::close);
+        connections.values().for_each(|connection| self.forget(connection));
+    }
+
+    fn forget(&self, connection: &Connection) {
+        self.state.lock().connections.remove(&connection.id());
+        if let Service::Broker(broker, role) = &self.service {
+            broker.lock().disconnected(*role, connection.id());
+        }
+    }
+
+    fn bind(&self, port: u16) -> io::Result<TcpSocket> {
+        let ip = self.conditions.shared.settings.bind;
+        let socket = if ip.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // On Windows this option would let two servers share a port.
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(SocketAddr::new(ip, port))?;
+        Ok(socket)
+    }
+
+    async fn accept_forever(self: Arc<Self>) {
+        loop {
+            if poll_fn(|cx| self.poll_accept(cx)).await.is_err() {
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+
+    fn poll_accept(self: &Arc<Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut state = self.state.lock();
+        state.acceptor = Some(cx.waker().clone());
+        let Some(listener) = &state.listener else { return Poll::Pending };
+        listener.poll_accept(cx).map_ok(|(stream, client)| {
+            let connection = self.serve(stream, client);
+            state.connections.insert(connection.id(), connection);
+        })
+    }
+
+    fn serve(self: &Arc<Self>, stream: TcpStream, client: SocketAddr) -> Connection {
+        // It fails only on a socket that is already closed, which the first read reports.
+        drop(stream.set_nodelay(true));
+        let client = SocketAddr::new(client.ip().to_canonical(), client.port());
+        let link = Arc::new(call::Link::new(self.conditions.clone(), client));
+        let session = Session { server: self.clone(), link: link.clone() };
+        let endpoint =
+            Endpoint { tasks: self.conditions.shared.tasks.clone(), ..Endpoint::new(Arc::new(session)) };
+        endpoint.accept(FaultySocket::new(stream, link), client.to_string().into())
+    }
+}

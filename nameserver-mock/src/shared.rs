@@ -1,0 +1,53 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::{Mutex, RwLock};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::clock::Clock;
+use crate::request::RequestLog;
+use crate::{Fault, MockClusterBuilder, Request};
+
+pub(crate) const CLUSTER_NAME: &str = "DefaultCluster";
+
+pub(crate) type Hook = Arc<dyn Fn(&Request) -> Option<Fault> + Send + Sync>;
+
+/// What all servers of one cluster have in common.
+pub(crate) struct Shared {
+    pub settings: MockClusterBuilder,
+    pub clock: Clock,
+    /// Kept so that a test can restart a server from any thread.
+    pub runtime: Handle,
+    pub tasks: TaskTracker,
+    pub closing: CancellationToken,
+    pub hook: RwLock<Option<Hook>>,
+    pub log: Mutex<RequestLog>,
+}
+
+impl Shared {
+    pub fn new(settings: MockClusterBuilder) -> Self {
+        Self {
+            settings,
+            clock: Clock::default(),
+            runtime: Handle::current(),
+            tasks: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            hook: RwLock::default(),
+            log: Mutex::default(),
+        }
+    }
+
+    /// Runs a task until it or the cluster ends.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_on(self.closing.clone().run_until_cancelled_owned(task), &self.runtime);
+    }
+
+    pub fn after(&self, delay: Duration, action: impl FnOnce() + Send + 'static) {
+        self.spawn(async move {
+            tokio::time::sleep(delay).await;
+            action();
+        });
+    }
+}

@@ -1,0 +1,84 @@
+//! The least client that these tests need.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use liftmq_nameserver_mock::{MockCluster, MockClusterBuilder, MockServer};
+use liftmq_remoting::protocol::Record;
+use liftmq_remoting::protocol::command::*;
+use liftmq_remoting::transport::{CallError, Connection, Endpoint, Handler, TcpDial};
+use tokio::time::Instant;
+
+pub const TOPIC: &str = "orders";
+pub const GROUP: &str = "billing";
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone)]
+pub struct Client(pub Connection);
+
+struct Deaf;
+
+impl Handler for Deaf {}
+
+/// A cluster with [`TOPIC`], and a client of `broker-a`.
+pub async fn start(builder: MockClusterBuilder) -> (MockCluster, Client) {
+    let cluster = builder.start().await.unwrap();
+    cluster.create_topic(TOPIC, 1);
+    let client = Client::of(&cluster.broker("broker-a"));
+    (cluster, client)
+}
+
+pub fn message(body: &str, properties: &[(&str, &str)]) -> SendMessage {
+    SendMessage {
+        topic: TOPIC.into(),
+        queue_id: Some(0),
+        sys_flag: Some(0),
+        born_timestamp: Some(0),
+        flag: Some(0),
+        properties: properties.iter().map(|(name, value)| format!("{name}\u{1}{value}\u{2}")).collect(),
+        body: body.to_owned().into(),
+        ..SendMessage::default()
+    }
+}
+
+pub fn pull_from(offset: i64) -> Pull {
+    let sys_flag = pull_flag::INLINE_SUBSCRIPTION;
+    Pull { group: GROUP.into(), topic: TOPIC.into(), offset, max_messages: 32, sys_flag, ..Pull::default() }
+}
+
+pub fn bodies(mut records: bytes::Bytes) -> Vec<String> {
+    let next = || (!records.is_empty()).then(|| Record::split_from(&mut records).unwrap());
+    std::iter::from_fn(next).map(|record| String::from_utf8(record.body().into()).unwrap()).collect()
+}
+
+pub async fn until(what: &str, condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + PATIENCE;
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(2)).await;
+    }
+}
+
+impl Client {
+    pub fn of(server: &MockServer) -> Self {
+        Self::with_handler(server, Deaf)
+    }
+
+    pub fn with_handler(server: &MockServer, handler: impl Handler) -> Self {
+        Self(Endpoint::new(Arc::new(handler)).connect(Arc::new(TcpDial), server.address().to_string().into()))
+    }
+
+    pub async fn call<C: Command>(&self, command: C) -> Result<C::Reply, CallError> {
+        self.0.call(&command, Instant::now() + PATIENCE).await
+    }
+
+    pub async fn send(&self, body: &str) -> Result<SendReply, CallError> {
+        self.call(message(body, &[])).await
+    }
+
+    /// The names of the brokers in [`TOPIC`]'s route.
+    pub async fn route(&self) -> Result<Vec<String>, CallError> {
+        let Json(route) = self.call(GetRoute { topic: TOPIC.into(), ..GetRoute::default() }).await?;
+        Ok(route.queue_datas.into_iter().map(|queues| queues.broker_name).collect())
+    }
+}
