@@ -64,10 +64,11 @@ impl Codec {
     /// Gives up once the output passes `limit` bytes, whatever size the input claims.
     pub fn decompress(self, compressed: &[u8], limit: usize) -> Result<Vec<u8>, DecodeError> {
         let mut body = Vec::new();
-        let mut read_all = |decoder: &mut dyn Read| decoder.take(limit as u64 + 1).read_to_end(&mut body);
+        let too_much = (limit as u64).saturating_add(1);
+        let mut read_all = |decoder: &mut dyn Read| decoder.take(too_much).read_to_end(&mut body);
         let read = match self {
             Self::Zlib => read_all(&mut flate2::bufread::ZlibDecoder::new(compressed)),
-            Self::Lz4 => read_all(&mut FrameDecoder::new(compressed)),
+            Self::Lz4 => read_all(&mut FrameDecoder::new(compressed.chain(CutShort))),
             Self::Zstd => zstd::Decoder::with_buffer(compressed).and_then(|mut zstd| read_all(&mut zstd)),
         };
         match read {
@@ -81,5 +82,14 @@ impl Codec {
                 Ok(body)
             }
         }
+    }
+}
+
+/// Follows an LZ4 frame, whose decoder would take the end of its input for the end of the frame.
+struct CutShort;
+
+impl Read for CutShort {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::other("the frame is cut short"))
     }
 }

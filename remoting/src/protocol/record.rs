@@ -8,6 +8,8 @@ use super::{DecodeError, batch, properties, sys_flag};
 
 const MAGIC_SHORT_TOPIC: u32 = 0xDAA3_20A7;
 const MAGIC_LONG_TOPIC: u32 = 0xDAA3_20AB;
+/// What 5.x allows a retry topic.
+const MAX_STORED_TOPIC_LEN: usize = 255;
 
 const CRC_AT: usize = 8;
 const QUEUE_ID_AT: usize = 12;
@@ -207,6 +209,15 @@ impl Record {
     pub fn unpack(&self) -> Result<Vec<Record>, DecodeError> {
         let outer = self.parts();
         let items = batch::decode(&self.shared_body())?;
+        // Every item gets a copy of the topic, so together these two bound the allocation.
+        for (what, size, limit) in [
+            ("a packed batch's message count", items.len(), batch::MAX_MESSAGES),
+            ("a packed batch's topic length", outer.topic.len(), MAX_STORED_TOPIC_LEN),
+        ] {
+            if size > limit {
+                return Err(DecodeError::TooLarge { what, limit });
+            }
+        }
         let unpacked = items.iter().zip(0..).map(|(item, index)| {
             RecordParts {
                 flag: item.flag,

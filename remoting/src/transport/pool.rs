@@ -17,7 +17,7 @@ pub struct Pool {
 #[derive(Default)]
 struct State {
     current: FxHashMap<Arc<str>, Connection>,
-    /// Replaced, but still finishing their calls.
+    /// Replaced, but still finishing their calls or a write.
     retiring: Vec<Connection>,
     closed: bool,
 }
@@ -41,7 +41,7 @@ impl Pool {
         // Addresses come and go with their brokers, so this is also where dead entries are cleared.
         let State { current, retiring, .. } = &mut *state;
         retiring.extend(current.extract_if(|_, connection| !connection.is_usable()).map(|(_, old)| old));
-        retiring.retain(|connection| connection.unanswered_calls() > 0);
+        retiring.retain(|connection| connection.0.state.lock().closed.is_none());
         let connection = self.endpoint.connect(self.dial.clone(), address.into());
         current.insert(connection.address().clone(), connection.clone());
         connection
