@@ -1,0 +1,25 @@
+//! The harness of the behaviour suites. `README.md` shows how to write a test with it.
+//!
+//! It reaches clusters through `liftmq-remoting` alone, so that the client is never its own
+//! witness. Its functions panic on failure, as assertions do.
+
+mod cluster;
+mod interposer;
+mod member;
+mod mqadmin;
+mod observer;
+mod own;
+mod peer;
+mod process;
+mod runner;
+mod wait;
+
+pub use cluster::{BROKER_A, BROKER_B, BROKER_C, Cluster, queue};
+pub use interposer::{Exchange, Interposer, Rule, RuleBuilder, SENDS, Server};
+pub use member::StandIn;
+pub use observer::Stored;
+pub use own::{OwnCluster, Setup};
+pub use peer::{Outgoing, Peer, PeerConsumer, PeerMessage, PeerProducer, PeerReceipt};
+pub use process::Process;
+pub use runner::{Fixture, Target, run};
+pub use wait::{PATIENCE, eventually, eventually_eq, eventually_some, stays, within};

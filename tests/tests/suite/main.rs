@@ -1,0 +1,3 @@
+//! Tests that need only a plain cluster. On Apache they share one, and run side by side.
+
+mod harness;
