@@ -21,7 +21,6 @@
 //! ```
 
 #![warn(missing_docs)]
-#![allow(dead_code, unused_imports)]
 
 mod broker;
 mod builder;
@@ -34,6 +33,7 @@ mod name_server;
 mod request;
 mod server;
 mod shared;
+mod sql;
 
 pub use builder::MockClusterBuilder;
 pub use cluster::MockCluster;

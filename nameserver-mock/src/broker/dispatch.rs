@@ -9,6 +9,14 @@ use liftmq_remoting::transport::{Connection, Handler, Responder, dispatch};
 use super::{Broker, Role};
 use crate::server::{Call, Refusal};
 
+const GET_TOPIC_CONFIGS: i32 = 21;
+const GET_RUNTIME_INFO: i32 = 28;
+const GET_GROUP_CONFIGS: i32 = 201;
+const GET_PRODUCER_CONNECTIONS: i32 = 204;
+const COLLECT_CONSUMER_STATUS: i32 = 223;
+const GET_TOPIC_CONFIG: i32 = 351;
+const GET_GROUP_CONFIG: i32 = 352;
+
 /// One request on its way through the broker.
 pub(super) struct Serving {
     broker: Arc<Broker>,
@@ -19,11 +27,15 @@ pub(super) struct Serving {
 impl Broker {
     pub fn serve(self: &Arc<Self>, role: Role, call: Call, frame: Frame) {
         let serving = Serving { broker: self.clone(), role, call };
-        dispatch(&serving, &serving.call.peer.connection, frame);
+        serving.request(&serving.call.peer.connection, frame);
     }
 }
 
 impl Serving {
+    fn refuse_on_error(&self, result: Result<(), Refusal>) {
+        result.unwrap_or_else(|refusal| self.call.refuse(refusal));
+    }
+
     pub fn require_master(&self) -> Result<(), Refusal> {
         match self.role {
             Role::Master => Ok(()),
@@ -49,13 +61,43 @@ macro_rules! answered {
 macro_rules! deferred {
     ($($method:ident: $command:ty,)*) => {$(
         fn $method(&self, request: $command, _: Responder<$command>) {
-            let result = self.broker.lock().$method(request, self);
-            result.unwrap_or_else(|refusal| self.call.refuse(refusal));
+            self.refuse_on_error(self.broker.lock().$method(request, self));
         }
     )*};
 }
 
 impl Handler for Serving {
+    /// Serves what needs the frame itself, or has no typed command.
+    fn request(&self, connection: &Connection, frame: Frame) {
+        let field = |name| frame.header.fields.get(name).unwrap_or_default();
+        let state = || self.broker.lock();
+        let response = match frame.header.code {
+            GET_TOPIC_CONFIGS => Ok(state().describe_topics()),
+            GET_GROUP_CONFIGS => Ok(state().describe_groups()),
+            GET_TOPIC_CONFIG => state().describe_topic(field("topic")),
+            GET_GROUP_CONFIG => state().describe_group(field("group")),
+            GET_RUNTIME_INFO => Ok(state().describe_runtime()),
+            GET_PRODUCER_CONNECTIONS => state().producer_connections(field("producerGroup")),
+            GetRunningInfo::CODE | ConsumeDirectly::CODE => {
+                return self.refuse_on_error(state().relay_to_member(&frame, self));
+            }
+            COLLECT_CONSUMER_STATUS => {
+                return self.refuse_on_error(state().collect_consumer_status(&frame, self));
+            }
+            _ => return dispatch(self, connection, frame),
+        };
+        self.call.conclude(response);
+    }
+
+    fn search_offset(&self, request: SearchOffset, responder: Responder<SearchOffset>) {
+        let last = responder
+            .request()
+            .fields
+            .get("boundaryType")
+            .is_some_and(|kind| kind.eq_ignore_ascii_case("upper"));
+        self.call.answer(Ok(self.broker.lock().search_offset(&request, last)));
+    }
+
     fn refuse(&self, _: &Connection, _: &Header, response: Frame) {
         self.call.refuse(Refusal::new(response.header.code, response.header.remark));
     }
@@ -64,7 +106,6 @@ impl Handler for Serving {
         send_back: SendBack,
         query_offset: QueryOffset,
         commit_offset: CommitOffset,
-        search_offset: SearchOffset,
         get_max_offset: GetMaxOffset,
         get_min_offset: GetMinOffset,
         heartbeat: Heartbeat,
@@ -76,10 +117,24 @@ impl Handler for Serving {
         delete_topic: DeleteTopic,
         put_group: PutGroup,
         delete_group: DeleteGroup,
+        check_subscription: CheckSubscription,
+        recall_message: RecallMessage,
+        ack: Ack,
+        batch_ack: BatchAck,
+        change_invisible_time: ChangeInvisibleTime,
+        get_topic_stats: GetTopicStats,
+        get_group_connections: GetGroupConnections,
+        get_topic_groups: GetTopicGroups,
+        reset_offsets: ResetOffsets,
+        query_by_key: QueryByKey,
+        view_message: ViewMessage,
     }
 
     deferred! {
         send_message: SendMessage,
+        end_transaction: EndTransaction,
         pull: Pull,
+        pop: Pop,
+        get_consume_stats: GetConsumeStats,
     }
 }

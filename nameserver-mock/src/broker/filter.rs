@@ -2,25 +2,28 @@
 
 use std::sync::Arc;
 
-use liftmq_remoting::protocol::command::{SubscriptionData, expression_type};
+use liftmq_remoting::protocol::command::{CheckSubscription, SubscriptionData, expression_type};
 use liftmq_remoting::protocol::{code, java};
 
-use super::Answer;
+use super::dispatch::Serving;
 use super::store::Entry;
+use super::{Answer, State};
 use crate::server::Refusal;
+use crate::sql;
 
 #[derive(Clone)]
 pub(super) enum Filter {
     All,
     /// As on a real broker, only hashes are compared. Sorted.
     TagHashes(Arc<[i32]>),
+    Sql(Arc<sql::Expr>),
 }
 
 impl Filter {
     /// The filter of a heartbeat, whose hashes are trusted. `None` if its expression is invalid.
     pub fn registered(subscription: &SubscriptionData) -> Option<Self> {
         if !is_tag_type(&subscription.expression_type) {
-            return None;
+            return Self::sql(&subscription.expression_type, &subscription.sub_string).ok();
         }
         Some(match &*subscription.sub_string {
             "*" => Self::All,
@@ -31,7 +34,7 @@ impl Filter {
     /// The filter that a pull or a pop carries. `None` if it is invalid SQL92.
     pub fn inline(kind: &str, expression: &str) -> Answer<Option<Self>> {
         if !is_tag_type(kind) {
-            return Ok(None);
+            return Ok(Self::sql(kind, expression).ok());
         }
         if matches!(expression, "" | "*") {
             return Ok(Some(Self::All));
@@ -43,6 +46,13 @@ impl Filter {
         Ok(Some(Self::tag_hashes(tags.map(java::string_hash).collect())))
     }
 
+    fn sql(kind: &str, expression: &str) -> Result<Self, String> {
+        if kind != expression_type::SQL92 {
+            return Err(format!("unknown expression type {kind:?}"));
+        }
+        sql::parse(expression).map(|parsed| Self::Sql(Arc::new(parsed)))
+    }
+
     fn tag_hashes(mut hashes: Vec<i32>) -> Self {
         hashes.sort_unstable();
         Self::TagHashes(hashes.into())
@@ -52,11 +62,12 @@ impl Filter {
         match self {
             Self::All => true,
             Self::TagHashes(hashes) => hashes.binary_search(&entry.tag_hash).is_ok(),
+            Self::Sql(condition) => condition.matches(entry.record().properties()),
         }
     }
 }
 
-pub(super) fn is_tag_type(kind: &str) -> bool {
+fn is_tag_type(kind: &str) -> bool {
     matches!(kind, "" | expression_type::TAG)
 }
 
@@ -64,7 +75,18 @@ pub(super) fn unparsable() -> Refusal {
     Refusal::new(code::SUBSCRIPTION_PARSE_FAILED, "parse the consumer's subscription failed")
 }
 
-impl super::State {
+impl State {
+    pub(super) fn check_subscription(&mut self, request: CheckSubscription, _: &Serving) -> Answer {
+        let SubscriptionData { expression_type: kind, sub_string, .. } = &request.check.subscription_data;
+        if is_tag_type(kind) {
+            return Ok(());
+        }
+        self.check_filter_type(kind)?;
+        Filter::sql(kind, sub_string)
+            .map(drop)
+            .map_err(|error| Refusal::new(code::SUBSCRIPTION_PARSE_FAILED, error))
+    }
+
     pub(super) fn check_filter_type(&self, kind: &str) -> Answer {
         if is_tag_type(kind) || self.shared.settings.sql_filters {
             return Ok(());

@@ -1,17 +1,26 @@
 //! A broker. All its state is behind one lock, and each file adds the requests of one subject.
 
+mod describe;
 mod dispatch;
 mod filter;
 mod groups;
 mod locks;
+mod lookup;
 mod members;
 mod offsets;
+mod pop;
+mod pop_leases;
+mod pop_order;
+mod progress;
 mod pull;
+mod recall;
+mod relay;
 mod retry;
 mod schedule;
 mod send;
 mod store;
 mod topics;
+mod transactions;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -64,6 +73,10 @@ impl Broker {
             locks: Default::default(),
             held_pulls: Default::default(),
             schedule: Default::default(),
+            open_transactions: Default::default(),
+            held_pops: Default::default(),
+            leases: Default::default(),
+            ordered_pops: Default::default(),
         };
         state.create_system_topics();
         let broker = Arc::new(Self(Mutex::new(state)));
@@ -114,6 +127,10 @@ pub(crate) struct State {
     pub locks: locks::Locks,
     held_pulls: pull::HeldPulls,
     schedule: schedule::Schedule,
+    open_transactions: transactions::OpenTransactions,
+    held_pops: pop::HeldPops,
+    leases: pop_leases::Leases,
+    ordered_pops: pop_order::OrderedPops,
 }
 
 impl State {
@@ -158,7 +175,10 @@ impl State {
         self.locks.drop_expired(self.now);
         if self.master_is_up {
             self.deliver_scheduled();
+            self.check_transactions();
+            self.revive_unacknowledged();
         }
+        self.wake_all_pops();
         self.expire_pulls();
     }
 

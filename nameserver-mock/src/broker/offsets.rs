@@ -17,6 +17,8 @@ pub(crate) struct Offsets {
     committed: Table<i64>,
     /// Set by an operator, and not yet told to a consumer.
     resets: Table<i64>,
+    /// Where the latest pull ended.
+    pulled: Table<i64>,
 }
 
 fn lookup(table: &Table<i64>, group: &str, topic: &str, queue_id: i32) -> Option<i64> {
@@ -38,6 +40,32 @@ impl Offsets {
         insert(&mut self.committed, group, topic, queue_id, offset);
     }
 
+    pub(super) fn pulled(&self, group: &str, topic: &str, queue_id: i32) -> Option<i64> {
+        lookup(&self.pulled, group, topic, queue_id)
+    }
+
+    pub(super) fn note_pull(&mut self, group: &str, topic: &str, queue_id: i32, next_offset: i64) {
+        insert(&mut self.pulled, group, topic, queue_id, next_offset);
+    }
+
+    pub(super) fn topics_of(&self, group: &str) -> Vec<&str> {
+        self.committed.get(group).into_iter().flat_map(BTreeMap::keys).map(String::as_str).collect()
+    }
+
+    pub(super) fn groups_of(&self, topic: &str) -> impl Iterator<Item = &String> {
+        self.committed.iter().filter(move |(_, topics)| topics.contains_key(topic)).map(|(group, _)| group)
+    }
+
+    pub(super) fn reset(&mut self, group: &str, topic: &str, queue_id: i32, offset: i64) {
+        for table in self.tables() {
+            insert(table, group, topic, queue_id, offset);
+        }
+    }
+
+    fn tables(&mut self) -> [&mut Table<i64>; 3] {
+        [&mut self.committed, &mut self.resets, &mut self.pulled]
+    }
+
     pub(super) fn take_reset(&mut self, group: &str, topic: &str, queue_id: i32) -> Option<i64> {
         self.resets.get_mut(group)?.get_mut(topic)?.remove(&queue_id)
     }
@@ -47,14 +75,15 @@ impl Offsets {
     }
 
     pub(super) fn delete_topic(&mut self, topic: &str) {
-        for topics in self.committed.values_mut().chain(self.resets.values_mut()) {
+        for topics in self.tables().into_iter().flat_map(BTreeMap::values_mut) {
             topics.remove(topic);
         }
     }
 
     pub(super) fn delete_group(&mut self, group: &str) {
-        self.committed.remove(group);
-        self.resets.remove(group);
+        for table in self.tables() {
+            table.remove(group);
+        }
     }
 }
 
@@ -95,8 +124,11 @@ impl State {
         Ok(())
     }
 
-    pub(super) fn search_offset(&mut self, request: SearchOffset, _: &Serving) -> Answer<OffsetReply> {
-        Ok(OffsetReply { offset: self.store.search(&request.topic, request.queue_id, request.timestamp) })
+    /// The first offset stored at or after a time or, with `last`, the last at or before it.
+    pub(super) fn search_offset(&self, request: &SearchOffset, last: bool) -> OffsetReply {
+        let search = |time| self.store.search(&request.topic, request.queue_id, time);
+        let time = request.timestamp;
+        OffsetReply { offset: if last { (search(time.saturating_add(1)) - 1).max(0) } else { search(time) } }
     }
 
     pub(super) fn get_max_offset(&mut self, request: GetMaxOffset, _: &Serving) -> Answer<OffsetReply> {

@@ -144,6 +144,7 @@ impl State {
         if role == Role::Replica && self.master_is_up && reply.code == code::PULL_NOT_FOUND {
             reply.code = code::PULL_RETRY_IMMEDIATELY;
         }
+        self.offsets.note_pull(group, topic, queue_id, reply.next_offset);
         let mut response = reply.to_response();
         // Java tells whether a filter skipped messages by this remark.
         response.header.remark = status.into();

@@ -10,7 +10,7 @@ use liftmq_remoting::protocol::properties::{self, key};
 use liftmq_remoting::protocol::{Record, RecordParts, batch, code, names, sys_flag};
 
 use super::dispatch::Serving;
-use super::{Answer, State, schedule, topics};
+use super::{Answer, State, schedule, topics, transactions};
 use crate::server::Refusal;
 use crate::shared::CLUSTER_NAME;
 
@@ -101,16 +101,24 @@ impl State {
             trace_on: Some(true),
             ..SendReply::default()
         };
-        let placed = if request.batch == Some(true) {
+        let is_reply = matches!(serving.call.code, SendMessage::CODE_REPLY | SendMessage::CODE_REPLY_V1);
+        let placed = if is_reply {
+            self.put_now(&draft)?
+        } else if request.batch == Some(true) {
             self.put_batch(&draft)?
         } else {
             self.complete(&mut draft, &request)?;
             reply.queue_id = draft.queue_id;
             reply.transaction_id = draft.get(key::UNIQUE_ID).unwrap_or_default().into();
-            self.put(&mut draft)?
+            if transactions::is_half(&draft)? { self.put_half(&mut draft)? } else { self.put(&mut draft)? }
         };
+        reply.recall_handle = self.recall_handle(&draft).unwrap_or_default();
         (reply.queue_offset, reply.offset_ids) = (placed.queue_offset, self.offset_ids(&placed));
-        serving.call.answer(Ok(reply));
+        if is_reply {
+            self.push_reply_message(request, draft, reply, serving.call.clone());
+        } else {
+            serving.call.answer(Ok(reply));
+        }
         Ok(())
     }
 
@@ -247,6 +255,7 @@ impl State {
         let queue_offset = self.store.range(topic, *queue_id).end;
         let log_offsets = self.store.append(topic, *queue_id, messages);
         self.wake_pulls(topic, *queue_id, queue_offset);
+        self.wake_pops(topic);
         Placed { queue_offset, log_offsets }
     }
 

@@ -193,6 +193,7 @@ impl State {
         self.topics.remove(&topic);
         self.store.delete_topic(&topic);
         self.offsets.delete_topic(&topic);
+        self.ordered_pops.retain(|queue, _| queue.topic != topic);
         Ok(())
     }
 }

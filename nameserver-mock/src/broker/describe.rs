@@ -1,0 +1,74 @@
+//! The broker's settings and status, in the JSON that Apache's tools read.
+
+use liftmq_remoting::protocol::{Frame, version};
+use serde_json::{Map, Value, json};
+
+use super::groups::Group;
+use super::{Answer, State, TopicConfig};
+use crate::server::json_reply;
+
+fn topic_json(name: &str, config: &TopicConfig) -> Value {
+    json!({
+        "topicName": name,
+        "readQueueNums": config.read_queues,
+        "writeQueueNums": config.write_queues,
+        "perm": config.perm,
+        "topicFilterType": "SINGLE_TAG",
+        "topicSysFlag": config.sys_flag,
+        "order": config.order,
+        "attributes": config.attributes,
+    })
+}
+
+fn group_json(name: &str, group: &Group) -> Value {
+    json!({
+        "groupName": name,
+        "consumeEnable": group.may_consume,
+        "consumeBroadcastEnable": group.may_broadcast,
+        "consumeMessageOrderly": group.orderly,
+        "consumeFromMinEnable": true,
+        "retryQueueNums": group.retry_queues,
+        "retryMaxTimes": group.max_retries,
+        "brokerId": 0,
+        "whichBrokerWhenConsumeSlowly": 1,
+        "notifyConsumerIdsChangedEnable": true,
+    })
+}
+
+/// Everything comes in one page, so the version, which clients compare between pages, is constant.
+fn listing(name: &str, total: &str, table: Map<String, Value>) -> Frame {
+    let data_version = json!({ "counter": 1, "stateVersion": 0, "timestamp": 0 });
+    json_reply(&json!({ total: table.len(), name: table, "dataVersion": data_version }))
+}
+
+impl State {
+    pub(super) fn describe_topics(&self) -> Frame {
+        let table = self.topics.iter().map(|(name, config)| (name.clone(), topic_json(name, config)));
+        listing("topicConfigTable", "totalTopicNum", table.collect())
+    }
+
+    pub(super) fn describe_groups(&self) -> Frame {
+        let table = self.groups.iter().map(|(name, group)| (name.clone(), group_json(name, group)));
+        listing("subscriptionGroupTable", "totalGroupNum", table.collect())
+    }
+
+    pub(super) fn describe_topic(&self, name: &str) -> Answer<Frame> {
+        Ok(json_reply(&topic_json(name, self.topic(name)?)))
+    }
+
+    pub(super) fn describe_group(&mut self, name: &str) -> Answer<Frame> {
+        Ok(json_reply(&group_json(name, &self.group(name)?)))
+    }
+
+    /// Only the figures that the mock has: it measures no rates and has no disk.
+    pub(super) fn describe_runtime(&self) -> Frame {
+        let log = self.store.log_range();
+        json_reply(&json!({ "table": {
+            "brokerActive": "true",
+            "brokerVersion": version::V5_5_0.to_string(),
+            "brokerVersionDesc": "V5_5_0",
+            "commitLogMinOffset": log.start.to_string(),
+            "commitLogMaxOffset": log.end.to_string(),
+        }}))
+    }
+}
