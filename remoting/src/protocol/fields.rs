@@ -34,18 +34,19 @@ impl Fields {
     /// null, which breaks signatures.
     #[inline]
     pub fn push(&mut self, key: &str, value: &str) {
-        self.push_bytes(key, value.as_bytes());
+        self.push_joined(key, &[value.as_bytes()]);
     }
 
-    /// Like [`push`](Self::push), for a value that is known to be UTF-8.
+    /// Like [`push`](Self::push), for a value in pieces that together are UTF-8.
     #[inline]
-    pub fn push_bytes(&mut self, key: &str, value: &[u8]) {
+    pub fn push_joined(&mut self, key: &str, pieces: &[&[u8]]) {
         let Ok(key_len) = i16::try_from(key.len()) else { return };
-        if !value.is_empty() {
+        let len: usize = pieces.iter().map(|piece| piece.len()).sum();
+        if len > 0 {
             self.0.put_i16(key_len);
             self.0.extend_from_slice(key.as_bytes());
-            self.0.put_u32(value.len() as u32);
-            self.0.extend_from_slice(value);
+            self.0.put_u32(len as u32);
+            pieces.iter().for_each(|piece| self.0.extend_from_slice(piece));
         }
     }
 

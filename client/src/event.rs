@@ -1,0 +1,116 @@
+use std::fmt;
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use crate::{Error, Queue, panic};
+
+/// Events that a slow listener has not taken yet. Beyond this many they are logged instead.
+const BACKLOG: usize = 1024;
+
+/// Something that happened in the background, for a builder's `on_event`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the fields are named by their variant's description")]
+pub enum Event {
+    /// A connection to a name server or broker is open.
+    #[non_exhaustive]
+    ConnectionOpened { address: String },
+    /// A connection could not be opened, or was lost. Not repeated until one has opened again.
+    #[non_exhaustive]
+    ConnectionFailed { address: String, error: Error },
+    /// A topic's queues changed. If `writable` did, order keys have moved between queues.
+    #[non_exhaustive]
+    RouteChanged { topic: String, writable: Vec<Queue>, readable: Vec<Queue> },
+    /// Work that no call was waiting for failed. It is tried again where that can help.
+    #[non_exhaustive]
+    BackgroundError { error: Error },
+}
+
+impl Event {
+    fn needs_attention(&self) -> bool {
+        !matches!(self, Self::ConnectionOpened { .. } | Self::RouteChanged { .. })
+    }
+
+    fn log(&self) {
+        if self.needs_attention() {
+            tracing::warn!(target: "liftmq", "{self}");
+        } else {
+            tracing::info!(target: "liftmq", "{self}");
+        }
+    }
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ConnectionOpened { address } => write!(f, "connected to {address}"),
+            Self::ConnectionFailed { error, .. } | Self::BackgroundError { error } => error.fmt(f),
+            Self::RouteChanged { topic, writable, readable } => {
+                write!(
+                    f,
+                    "topic {topic} now has {} writable and {} readable queues",
+                    writable.len(),
+                    readable.len()
+                )
+            }
+        }
+    }
+}
+
+/// The application's `on_event`, if it has one.
+#[derive(Clone, Default)]
+pub(crate) struct Listener(pub Option<Arc<dyn Fn(Event) + Send + Sync>>);
+
+impl Listener {
+    pub fn open(&self) -> (Reporter, EventPump) {
+        let (sender, receiver) = mpsc::channel(BACKLOG);
+        (Reporter(self.0.is_some().then_some(sender)), EventPump { listener: self.clone(), receiver })
+    }
+}
+
+pub(crate) struct EventPump {
+    listener: Listener,
+    receiver: mpsc::Receiver<Event>,
+}
+
+impl EventPump {
+    /// Calls the listener, on a task of its own, for as long as `work` runs.
+    pub async fn beside<T>(self, work: impl Future<Output = T>) -> T {
+        let Self { listener: Listener(Some(listener)), mut receiver } = self else { return work.await };
+        let (finished, mut finishing) = tokio::sync::oneshot::channel::<()>();
+        let pump = tokio::spawn(async move {
+            loop {
+                let event = tokio::select! {
+                    biased;
+                    Some(event) = receiver.recv() => event,
+                    _ = &mut finishing => return,
+                };
+                if let Err(panic) = panic::contain(|| listener(event)) {
+                    tracing::error!(target: "liftmq", "the event listener panicked: {panic}");
+                }
+            }
+        });
+        let result = work.await;
+        drop(finished);
+        let _ = pump.await;
+        result
+    }
+}
+
+/// Hands events to the listener without waiting, or logs them if there is none.
+#[derive(Clone, Default)]
+pub(crate) struct Reporter(Option<mpsc::Sender<Event>>);
+
+impl Reporter {
+    pub fn report(&self, event: Event) {
+        match &self.0 {
+            Some(sender) => sender.try_send(event).unwrap_or_else(|refused| refused.into_inner().log()),
+            None => event.log(),
+        }
+    }
+
+    pub fn error(&self, error: Error) {
+        self.report(Event::BackgroundError { error });
+    }
+}

@@ -1,0 +1,121 @@
+//! What the instance knows of each broker: its addresses, its version and whether to avoid it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::time::Duration;
+
+use liftmq_remoting::protocol::command::{BrokerData, MASTER_ID};
+use liftmq_remoting::protocol::version;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
+use tokio::time::Instant;
+
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Default)]
+pub(crate) struct Brokers(Mutex<FxHashMap<SmolStr, Arc<Broker>>>);
+
+impl Brokers {
+    /// Records a broker's addresses. They outlive its route, so that work in hand can finish.
+    pub fn learn(&self, data: &BrokerData) -> Arc<Broker> {
+        let mut brokers = self.0.lock();
+        let index = brokers.len();
+        let name = SmolStr::new(&data.broker_name);
+        let new = || Arc::new(Broker { name: name.clone(), index, ..Broker::default() });
+        let broker = brokers.entry(name.clone()).or_insert_with(new).clone();
+        let addresses: BTreeMap<_, Arc<str>> =
+            data.broker_addrs.iter().map(|(id, address)| (*id, address.as_str().into())).collect();
+        let mut place = broker.place.lock();
+        if place.addresses.get(&MASTER_ID) != addresses.get(&MASTER_ID) {
+            broker.unreachable.store(!addresses.contains_key(&MASTER_ID), Ordering::Relaxed);
+            broker.version.store(0, Ordering::Relaxed);
+        }
+        *place = Place { cluster: SmolStr::new(&data.cluster), addresses };
+        drop(place);
+        broker
+    }
+
+    pub fn with_master(&self, address: &str) -> Vec<Arc<Broker>> {
+        self.0.lock().values().filter(|broker| broker.master().as_deref() == Some(address)).cloned().collect()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Broker {
+    pub name: SmolStr,
+    /// Small, and unique within the instance.
+    pub index: usize,
+    place: Mutex<Place>,
+    version: AtomicI32,
+    /// Cleared by any answer, usually to a heartbeat, so that no message is spent on finding out.
+    unreachable: AtomicBool,
+    /// Whether `avoid_until` is set, which spares healthy brokers a lock and a look at the clock.
+    avoided: AtomicBool,
+    avoid_until: Mutex<Option<Instant>>,
+}
+
+#[derive(Default)]
+struct Place {
+    cluster: SmolStr,
+    addresses: BTreeMap<i64, Arc<str>>,
+}
+
+impl Broker {
+    pub fn cluster(&self) -> SmolStr {
+        self.place.lock().cluster.clone()
+    }
+
+    pub fn master(&self) -> Option<Arc<str>> {
+        self.place.lock().addresses.get(&MASTER_ID).cloned()
+    }
+
+    pub fn require_master(&self) -> Result<Arc<str>> {
+        self.master()
+            .ok_or_else(|| Error::new(ErrorKind::Connection, format!("broker {} has no master", self.name)))
+    }
+
+    /// The master, if there is one, and then the replicas, by id.
+    pub fn addresses(&self) -> Vec<(i64, Arc<str>)> {
+        self.place.lock().addresses.iter().map(|(id, address)| (*id, address.clone())).collect()
+    }
+
+    /// Unknown until the master has answered something.
+    pub fn is_v5(&self) -> Option<bool> {
+        let version = self.version.load(Ordering::Relaxed);
+        (version != 0).then_some(version >= version::V5_0_0)
+    }
+
+    pub fn answered(&self, version: i32) {
+        self.version.store(version, Ordering::Relaxed);
+        self.unreachable.store(false, Ordering::Relaxed);
+    }
+
+    /// Returns whether this is news.
+    pub fn mark_unreachable(&self) -> bool {
+        !self.unreachable.swap(true, Ordering::Relaxed)
+    }
+
+    pub fn is_unreachable(&self) -> bool {
+        self.unreachable.load(Ordering::Relaxed)
+    }
+
+    /// Steers sends that have a choice elsewhere for a while.
+    pub fn avoid(&self, now: Instant, duration: Duration) {
+        let mut until = self.avoid_until.lock();
+        *until = (*until).max(Some(now + duration));
+        self.avoided.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_healthy(&self) -> bool {
+        if self.avoided.load(Ordering::Relaxed) {
+            let mut until = self.avoid_until.lock();
+            if until.take_if(|until| *until <= Instant::now()).is_none() && until.is_some() {
+                return false;
+            }
+            self.avoided.store(false, Ordering::Relaxed);
+        }
+        !self.is_unreachable()
+    }
+}

@@ -1,0 +1,76 @@
+//! What arrives unasked: brokers' requests, and news of connections.
+
+use std::sync::Weak;
+
+use liftmq_remoting::protocol::code;
+use liftmq_remoting::protocol::command::*;
+use liftmq_remoting::transport::{CallError, CloseReason, Connection, Handler, Responder};
+
+use super::{Instance, Role};
+use crate::{Error, Event};
+
+pub(super) struct Incoming(Weak<Instance>);
+
+impl Incoming {
+    pub fn new(instance: Weak<Instance>) -> Self {
+        Self(instance)
+    }
+
+    /// Passes a request to the member with `role`, or refuses it.
+    fn forward<C: Command>(
+        &self,
+        role: Role,
+        responder: Responder<C>,
+        serve: impl FnOnce(&dyn Handler, Responder<C>),
+    ) {
+        let members = self.0.upgrade().map(|instance| instance.members_in(&role)).unwrap_or_default();
+        match members.iter().find_map(|member| member.handler()) {
+            Some(handler) => serve(handler, responder),
+            None => responder.fail(code::SYSTEM_ERROR, format!("this client has no {role:?}")),
+        }
+    }
+}
+
+macro_rules! to_consumer {
+    ($($method:ident: $command:ty),*) => {$(
+        fn $method(&self, command: $command, responder: Responder<$command>) {
+            let role = Role::Consumer(command.group.clone());
+            self.forward(role, responder, |handler, responder| handler.$method(command, responder));
+        }
+    )*};
+}
+
+impl Handler for Incoming {
+    fn opened(&self, connection: &Connection) {
+        let Some(instance) = self.0.upgrade() else { return };
+        instance.heartbeats.failing.lock().remove(connection.address());
+        instance.report(&Event::ConnectionOpened { address: connection.address().to_string() });
+        instance.heartbeats.wake();
+    }
+
+    fn closed(&self, connection: &Connection, reason: &CloseReason) {
+        let Some(instance) = self.0.upgrade() else { return };
+        let address = connection.address();
+        if !matches!(reason, CloseReason::Local) && instance.heartbeats.failing.lock().insert(address.clone())
+        {
+            let error = Error::from_call(address, &CallError::Closed { reason: reason.clone(), sent: false });
+            instance.report(&Event::ConnectionFailed { address: address.to_string(), error });
+            instance.brokers.with_master(address).iter().for_each(|broker| instance.suspect(broker));
+        }
+        instance.heartbeats.wake();
+    }
+
+    fn members_changed(&self, notice: MembersChanged, responder: Responder<MembersChanged>) {
+        if let Some(instance) = self.0.upgrade() {
+            instance.rebalance_group(notice.group);
+        }
+        responder.reply(&());
+    }
+
+    to_consumer!(
+        adopt_offsets: AdoptOffsets,
+        get_consumer_status: GetConsumerStatus,
+        get_running_info: GetRunningInfo,
+        consume_directly: ConsumeDirectly
+    );
+}

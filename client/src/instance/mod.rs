@@ -1,0 +1,119 @@
+//! What producers and consumers with equal settings share: connections, routes, and the
+//! heartbeat, route-refresh and rebalance tasks.
+
+mod broker;
+mod dial;
+mod heartbeat;
+mod incoming;
+mod member;
+mod merge;
+mod name_servers;
+mod rebalance;
+mod refresh;
+mod registry;
+mod route;
+mod rpc;
+
+use std::sync::{Arc, Weak};
+
+pub(crate) use broker::Broker;
+use liftmq_remoting::transport::{Endpoint, Pool};
+pub(crate) use member::{Member, Role};
+use parking_lot::Mutex;
+pub(crate) use registry::Lease;
+pub(crate) use route::Route;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::error::Result;
+use crate::settings::Settings;
+use crate::{Event, Health, State};
+
+pub(crate) struct Instance {
+    pub settings: Settings,
+    pub client_id: String,
+    pub pool: Pool,
+    pub brokers: broker::Brokers,
+    runtime: Handle,
+    tasks: TaskTracker,
+    stop: CancellationToken,
+    members: Mutex<Vec<member::Seat>>,
+    name_servers: name_servers::NameServers,
+    routes: refresh::Routes,
+    heartbeats: heartbeat::Heartbeats,
+}
+
+impl Instance {
+    fn launch(settings: &Settings, runtime: Handle) -> Result<Arc<Self>> {
+        let dial = Arc::new(dial::Dialler::new(settings)?);
+        let instance = Arc::new_cyclic(|instance: &Weak<Self>| {
+            let mut endpoint = Endpoint::new(Arc::new(incoming::Incoming::new(instance.clone())));
+            endpoint.connect_timeout = settings.request_timeout;
+            Self {
+                settings: settings.clone(),
+                client_id: client_id(&settings.client_name),
+                tasks: endpoint.tasks.clone(),
+                pool: Pool::new(endpoint, dial),
+                brokers: broker::Brokers::default(),
+                runtime,
+                stop: CancellationToken::new(),
+                members: Mutex::default(),
+                name_servers: name_servers::NameServers::default(),
+                routes: refresh::Routes::default(),
+                heartbeats: heartbeat::Heartbeats::default(),
+            }
+        });
+        instance.spawn(heartbeat::run(instance.clone()));
+        instance.spawn(refresh::run(instance.clone()));
+        // Also dropped with the runtime, which must not leave the instance to be found again.
+        let stop_when_dropped = instance.stop.clone().drop_guard();
+        let rebalancing = rebalance::run(instance.clone());
+        instance.spawn(async move {
+            let _guard = stop_when_dropped;
+            rebalancing.await;
+        });
+        Ok(instance)
+    }
+
+    /// Runs `work` until it ends or the instance stops.
+    pub fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn_on(self.stop.clone().run_until_cancelled_owned(work), &self.runtime);
+    }
+
+    fn halt(&self) {
+        self.stop.cancel();
+        self.pool.close();
+        self.tasks.close();
+    }
+
+    fn members(&self) -> Vec<Arc<dyn Member>> {
+        self.members.lock().iter().filter_map(|seat| seat.member.clone()).collect()
+    }
+
+    fn report(&self, event: &Event) {
+        self.members().iter().for_each(|member| member.reporter().report(event.clone()));
+    }
+
+    pub fn health(&self, state: State, member: &dyn Member) -> Health {
+        let mut health = Health::of(state);
+        let unreachable = member.brokers(self).into_iter().filter(|broker| broker.is_unreachable());
+        health.unreachable_brokers.extend(unreachable.map(|broker| broker.name.to_string()));
+        health.unreachable_brokers.sort();
+        health.unreachable_brokers.dedup();
+        health
+    }
+}
+
+/// In Java's `host@instance` form. The random part tells apart containers with one name and pid.
+fn client_id(name: &str) -> String {
+    let host = || {
+        let from_environment = std::env::var("HOSTNAME").or_else(|_| std::env::var("COMPUTERNAME"));
+        let mut host =
+            from_environment.or_else(|_| std::fs::read_to_string("/etc/hostname")).unwrap_or_default();
+        host.retain(|c| c.is_ascii_alphanumeric() || matches!(c, '.' | '-' | '_'));
+        if host.is_empty() { "liftmq".to_owned() } else { host }
+    };
+    let name = if name.is_empty() { host() } else { name.to_owned() };
+    format!("{name}@{}#{:016x}", std::process::id(), rand::random::<u64>())
+}

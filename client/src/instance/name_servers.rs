@@ -1,0 +1,108 @@
+//! Asks all name servers at once, so that none that is down, stale or newly restarted misleads us.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use liftmq_remoting::protocol::command::{BrokerData, Command, GetRoute, MASTER_ID, TopicRoute};
+use parking_lot::Mutex;
+
+use super::{Instance, merge};
+use crate::error::{Error, ErrorKind, Result};
+
+/// How long the others get once one server has answered.
+const GRACE: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub(super) struct NameServers {
+    discovered: Mutex<Vec<String>>,
+    /// Servers that missed the grace last time, and get little until they answer again.
+    laggards: Mutex<HashSet<String>>,
+}
+
+impl Instance {
+    /// The name servers that were set, and those that the application's source last gave.
+    pub async fn name_servers(&self) -> Result<Vec<String>> {
+        if self.name_servers.discovered.lock().is_empty() {
+            let discovery = self.discover_name_servers().await;
+            if self.settings.name_servers.is_empty() {
+                discovery?;
+            }
+        }
+        let mut all = [&self.settings.name_servers[..], &self.name_servers.discovered.lock()].concat();
+        all.sort();
+        all.dedup();
+        Ok(all)
+    }
+
+    pub(super) async fn discover_name_servers(&self) -> Result<()> {
+        let Some(source) = &self.settings.name_server_source else { return Ok(()) };
+        let failure = match tokio::time::timeout_at(self.request_deadline(), source.0.name_servers()).await {
+            Ok(Ok(found)) if !found.is_empty() => {
+                *self.name_servers.discovered.lock() = found;
+                return Ok(());
+            }
+            Ok(Ok(_)) => "it gave an empty list".to_owned(),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => "it gave no answer in time".to_owned(),
+        };
+        Err(Error::new(ErrorKind::NoNameServer, format!("the name server source failed: {failure}")))
+    }
+
+    /// The successful answers, of which there is at least one.
+    pub async fn ask_name_servers<C: Command + Sync>(&self, command: &C) -> Result<Vec<C::Reply>> {
+        let servers = self.name_servers().await?;
+        let ask = |(index, address)| async move { (index, self.call(address, command).await) };
+        let mut calls: FuturesUnordered<_> =
+            servers.iter().map(String::as_str).enumerate().map(ask).collect();
+        let mut waiting: HashSet<_> = servers.iter().collect();
+        let (mut answers, mut refusal, mut failures) = (Vec::new(), None, Vec::new());
+        loop {
+            let next = if answers.is_empty() && refusal.is_none() {
+                calls.next().await
+            } else {
+                let only_laggards =
+                    waiting.iter().all(|address| self.name_servers.laggards.lock().contains(*address));
+                // A refusal may come from a server that has just restarted, so the rest get longer.
+                let grace = match (answers.is_empty(), only_laggards) {
+                    (true, _) => GRACE * 4,
+                    (false, false) => GRACE,
+                    (false, true) => GRACE / 10,
+                };
+                tokio::time::timeout(grace, calls.next()).await.ok().flatten()
+            };
+            let Some((index, result)) = next else { break };
+            waiting.remove(&servers[index]);
+            match result {
+                Ok(answer) => answers.push((index, answer)),
+                Err(error) if error.code().is_some() => refusal = Some(error),
+                Err(error) => failures.push(error.to_string()),
+            }
+        }
+        *self.name_servers.laggards.lock() = waiting.into_iter().cloned().collect();
+        if answers.is_empty() {
+            let text = format!("no name server answered: {}", failures.join("; "));
+            return Err(refusal.unwrap_or_else(|| Error::new(ErrorKind::NoNameServer, text)));
+        }
+        // In a fixed order, so that a tie between them is settled the same way every time.
+        answers.sort_by_key(|(index, _)| *index);
+        Ok(answers.into_iter().map(|(_, answer)| answer).collect())
+    }
+
+    pub(super) async fn look_up(&self, topic: &str) -> Result<TopicRoute> {
+        let zone = self.settings.zone.clone();
+        let request =
+            GetRoute { topic: topic.to_owned(), zone_mode: (!zone.is_empty()).then_some(true), zone };
+        let answers = self.ask_name_servers(&request).await.map_err(|error| match error.kind() {
+            ErrorKind::NoRoute => {
+                error.context(format_args!("topic {topic} does not exist, so create it first"))
+            }
+            _ => error.context(format_args!("cannot find the route of topic {topic}")),
+        })?;
+        let is_dead = |data: &BrokerData| {
+            data.broker_addrs.get(&MASTER_ID).is_some_and(|master| self.is_failing(master))
+        };
+        Ok(merge::merge(answers.into_iter().map(|answer| answer.0).collect(), is_dead))
+    }
+}

@@ -1,0 +1,174 @@
+//! The route cache, and the task that keeps it fresh. The last good route outlives any failure.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use liftmq_remoting::protocol::names::{AUTO_CREATE_TOPIC, RETRY_PREFIX};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::{Instance, Route};
+use crate::error::{ErrorKind, Result};
+use crate::{Event, clock};
+
+/// The least time between refreshes that failures ask for.
+const MIN_GAP: Duration = Duration::from_millis(250);
+/// The longest that a topic with no route, or with a failing broker, waits for another look.
+const TROUBLE_INTERVAL: Duration = Duration::from_secs(2);
+/// How long a route that lost a broker is watched closely for its return.
+const WATCH_SHRUNK_FOR: Duration = Duration::from_secs(300);
+const PARALLEL_LOOKUPS: usize = 16;
+
+#[derive(Default)]
+pub(super) struct Routes {
+    entries: Mutex<HashMap<String, Arc<Entry>>>,
+    wanted: Mutex<HashSet<String>>,
+    wake: Notify,
+}
+
+#[derive(Default)]
+struct Entry {
+    route: Mutex<Option<Arc<Route>>>,
+    /// When the last look-up began, and what it gave. Held during one, which so serves all callers.
+    latest: tokio::sync::Mutex<Option<(Instant, Result<Arc<Route>>)>>,
+    /// When the route lost a broker, and how many it had.
+    shrunk: Mutex<Option<(Instant, usize)>>,
+}
+
+impl Instance {
+    pub fn cached_route(&self, topic: &str) -> Option<Arc<Route>> {
+        self.routes.entries.lock().get(topic)?.route.lock().clone()
+    }
+
+    pub async fn route(&self, topic: &str) -> Result<Arc<Route>> {
+        match self.cached_route(topic) {
+            Some(route) => Ok(route),
+            None => self.fresh_route(topic).await,
+        }
+    }
+
+    /// Asks the name servers, and tells the members of any change.
+    pub async fn fresh_route(&self, topic: &str) -> Result<Arc<Route>> {
+        let asked = Instant::now();
+        let entry = self.routes.entries.lock().entry(topic.to_owned()).or_default().clone();
+        let mut latest = entry.latest.lock().await;
+        if let Some((began, result)) = &*latest
+            && *began > asked
+        {
+            return result.clone();
+        }
+        let began = Instant::now();
+        let result = self.look_up(topic).await.and_then(|raw| {
+            let route = Route::new(topic, raw, &self.settings.namespace, &self.brokers)?;
+            Ok(self.install(topic, &entry, route))
+        });
+        latest.insert((began, result)).1.clone()
+    }
+
+    /// The queues that a first send would create for `topic`, on the brokers that allow that.
+    pub async fn template_route(&self, topic: &str, queues: i32) -> Result<Arc<Route>> {
+        let mut raw = self.look_up(AUTO_CREATE_TOPIC).await?;
+        for data in &mut raw.queue_datas {
+            data.write_queue_nums = data.write_queue_nums.min(queues);
+            data.read_queue_nums = data.write_queue_nums;
+        }
+        Route::new(topic, raw, &self.settings.namespace, &self.brokers).map(Arc::new)
+    }
+
+    /// Has the topic's route looked up shortly. Many calls make one look-up.
+    pub fn refresh_soon(&self, topic: &str) {
+        self.routes.wanted.lock().insert(topic.to_owned());
+        self.routes.wake.notify_one();
+    }
+
+    pub(super) fn refresh_troubled_soon(&self) {
+        self.routes.wake.notify_one();
+    }
+
+    fn install(&self, topic: &str, entry: &Entry, route: Route) -> Arc<Route> {
+        let mut cached = entry.route.lock();
+        if let Some(same) = cached.as_ref().filter(|cached| cached.raw == route.raw) {
+            return same.clone();
+        }
+        let route = Arc::new(route);
+        let previous = cached.replace(route.clone());
+        drop(cached);
+
+        let mut shrunk = entry.shrunk.lock();
+        shrunk.take_if(|(_, brokers)| route.brokers.len() >= *brokers);
+        if let Some(previous) =
+            previous.as_ref().filter(|previous| previous.brokers.len() > route.brokers.len())
+        {
+            shrunk.get_or_insert((Instant::now(), previous.brokers.len()));
+        }
+        drop(shrunk);
+
+        self.members().iter().for_each(|member| member.route_changed(topic));
+        self.heartbeats.wake();
+        route
+    }
+
+    fn is_troubled(&self, topic: &str) -> bool {
+        let Some(entry) = self.routes.entries.lock().get(topic).cloned() else { return false };
+        let is_shrunk = entry.shrunk.lock().is_some_and(|(since, _)| since.elapsed() < WATCH_SHRUNK_FOR);
+        is_shrunk
+            || entry
+                .route
+                .lock()
+                .as_ref()
+                .is_none_or(|route| route.brokers.iter().any(|broker| broker.is_unreachable()))
+    }
+}
+
+impl Route {
+    pub fn change_event(&self, topic: String) -> Event {
+        Event::RouteChanged { topic, writable: self.writable.clone(), readable: self.readable.clone() }
+    }
+}
+
+pub(super) async fn run(instance: Arc<Instance>) {
+    let interval = instance.settings.route_refresh_interval;
+    let mut next_full = clock::deadline(interval);
+    loop {
+        let _ = tokio::time::timeout_at(
+            next_full.min(clock::deadline(TROUBLE_INTERVAL)),
+            instance.routes.wake.notified(),
+        )
+        .await;
+        let used: HashSet<_> = instance.members().iter().flat_map(|member| member.topics()).collect();
+        let mut topics = std::mem::take(&mut *instance.routes.wanted.lock());
+        let is_full = Instant::now() >= next_full;
+        if is_full {
+            next_full = clock::deadline(interval);
+            instance
+                .routes
+                .entries
+                .lock()
+                .retain(|topic, entry| used.contains(topic) || Arc::strong_count(entry) > 1);
+            if let Err(error) = instance.discover_name_servers().await {
+                instance.report(&Event::BackgroundError { error });
+            }
+        }
+        topics.extend(used.into_iter().filter(|topic| is_full || instance.is_troubled(topic)));
+
+        let shared = &instance;
+        let lookups =
+            stream::iter(topics).map(|topic| async move { (shared.fresh_route(&topic).await.err(), topic) });
+        let failures: Vec<_> = lookups.buffer_unordered(PARALLEL_LOOKUPS).collect().await;
+        // A retry topic has no route until its group's first heartbeat, and none at all behind some proxies.
+        let failure = failures.into_iter().find_map(|(error, topic)| {
+            error.filter(|error| error.kind() != ErrorKind::NoRoute || !topic.starts_with(RETRY_PREFIX))
+        });
+        match failure {
+            Some(error) if is_full => instance.report(&Event::BackgroundError { error }),
+            Some(error) if error.kind() == ErrorKind::NoNameServer => {
+                drop(instance.discover_name_servers().await)
+            }
+            _ => {}
+        }
+        tokio::time::sleep(MIN_GAP.min(interval)).await;
+    }
+}

@@ -1,0 +1,110 @@
+//! Finds the instance for a service's settings, and stops it when its last user leaves.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::time::Instant;
+
+use super::member::Seat;
+use super::{Instance, Member, Role};
+use crate::error::{Error, ErrorKind, Result};
+use crate::settings::Settings;
+
+/// Also held while a seat is taken or left, so that nobody joins an instance that is stopping.
+static INSTANCES: Mutex<Vec<Weak<Instance>>> = Mutex::new(Vec::new());
+
+/// One service's use of an instance.
+pub(crate) struct Lease {
+    pub instance: Arc<Instance>,
+    seat: u64,
+    role: Role,
+}
+
+impl Lease {
+    pub fn acquire(settings: &Settings, role: Role) -> Result<Self> {
+        static NEXT_SEAT: AtomicU64 = AtomicU64::new(0);
+        let runtime = Handle::try_current().map_err(|_| {
+            Error::new(ErrorKind::WrongState, "`start` must be called within a tokio runtime")
+        })?;
+        let mut instances = INSTANCES.lock();
+        instances.retain(|instance| instance.strong_count() > 0);
+        let shared = instances.iter().filter_map(Weak::upgrade).find(|instance| {
+            // Two members of a group need two client ids, or each would take the same queues.
+            let is_taken = matches!(role, Role::Consumer(_)) && instance.has_role(&role);
+            !instance.stop.is_cancelled()
+                && instance.runtime.id() == runtime.id()
+                && instance.settings == *settings
+                && !is_taken
+        });
+        let instance = match shared {
+            Some(instance) => instance,
+            None => Instance::launch(settings, runtime).inspect(|new| instances.push(Arc::downgrade(new)))?,
+        };
+        let seat = NEXT_SEAT.fetch_add(1, Ordering::Relaxed);
+        instance.members.lock().push(Seat { id: seat, role: role.clone(), member: None });
+        Ok(Self { instance, seat, role })
+    }
+
+    /// From now on `member` is in the heartbeats, and hears of routes and requests.
+    pub fn register(&self, member: Arc<dyn Member>) {
+        if let Some(seat) = self.instance.members.lock().iter_mut().find(|seat| seat.id == self.seat) {
+            seat.member = Some(member);
+        }
+        self.instance.membership_changed();
+    }
+
+    /// Leaves the group and, as the last user, stops the instance and joins its tasks.
+    pub async fn release(self, deadline: Instant) {
+        let instance = self.instance.clone();
+        // The seat stays taken until the brokers know, so that a successor gets a different client id.
+        if self.withdraw() {
+            instance.unregister(&self.role, deadline).await;
+        }
+        drop(self);
+        if instance.stop.is_cancelled() {
+            instance.tasks.wait().await;
+        }
+    }
+
+    /// Takes the member out of the heartbeats, and returns whether it was in them.
+    fn withdraw(&self) -> bool {
+        let mut seats = self.instance.members.lock();
+        let member = seats.iter_mut().find(|seat| seat.id == self.seat).and_then(|seat| seat.member.take());
+        drop(seats);
+        member.is_some()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let was_registered = self.withdraw();
+        let instances = INSTANCES.lock();
+        let mut seats = self.instance.members.lock();
+        seats.retain(|seat| seat.id != self.seat);
+        let was_last = seats.is_empty();
+        drop(seats);
+        if was_last {
+            // Closing the connections also leaves the groups.
+            return self.instance.halt();
+        }
+        drop(instances);
+        if was_registered {
+            let (instance, role) = (self.instance.clone(), self.role.clone());
+            self.instance.spawn(async move { instance.unregister(&role, instance.request_deadline()).await });
+        }
+    }
+}
+
+impl Instance {
+    fn has_role(&self, role: &Role) -> bool {
+        self.members.lock().iter().any(|seat| seat.role == *role)
+    }
+
+    /// The registered members that have `role`.
+    pub(super) fn members_in(&self, role: &Role) -> Vec<Arc<dyn Member>> {
+        let seats = self.members.lock();
+        seats.iter().filter(|seat| seat.role == *role).filter_map(|seat| seat.member.clone()).collect()
+    }
+}

@@ -1,0 +1,102 @@
+//! The id that a message keeps through every retry: RocketMQ's `UNIQ_KEY`.
+
+use std::cell::RefCell;
+use std::fmt;
+use std::time::Duration;
+
+use liftmq_remoting::protocol::id::write_hex;
+use tokio::time::Instant;
+
+use crate::clock;
+
+/// How often a thread reads the wall clock and draws a new prefix.
+const RESEED_AFTER: Duration = Duration::from_secs(60);
+const DAY_MILLIS: i64 = 24 * 3600 * 1000;
+
+/// 32 hex digits in Java's layout, but with 80 random bits for its address, pid and process value:
+/// containers often share all three.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct MessageId([u8; 32]);
+
+struct Source {
+    prefix: [u8; 20],
+    seeded_at: Instant,
+    seeded_millis: u64,
+    /// Milliseconds into the month, then a 16-bit counter.
+    last: u64,
+}
+
+impl Source {
+    fn seed(now: Instant) -> Self {
+        let mut prefix = [0; 20];
+        write_hex(&rand::random::<[u8; 10]>(), &mut prefix);
+        Self { prefix, seeded_at: now, seeded_millis: millis_into_month(clock::now_millis()), last: 0 }
+    }
+}
+
+impl MessageId {
+    #[inline]
+    pub fn generate(now: Instant) -> Self {
+        thread_local!(static SOURCE: RefCell<Source> = RefCell::new(Source::seed(Instant::now())));
+        SOURCE.with_borrow_mut(|source| {
+            let mut elapsed = now.saturating_duration_since(source.seeded_at);
+            if elapsed > RESEED_AFTER {
+                (*source, elapsed) = (Source::seed(now), Duration::ZERO);
+            }
+            let millis = source.seeded_millis + elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis());
+            source.last = (source.last + 1).max(millis << 16);
+            let mut id = [0; 32];
+            id[..20].copy_from_slice(&source.prefix);
+            write_hex(&source.last.to_be_bytes()[2..], &mut id[20..]);
+            Self(id)
+        })
+    }
+
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).expect("hex digits are ASCII")
+    }
+}
+
+impl fmt::Debug for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// Java's look-up by id starts its search at this time, read in its own zone. Counting in UTC-12,
+/// where the month starts last, keeps that start before the message wherever Java runs.
+fn millis_into_month(epoch_millis: i64) -> u64 {
+    let local = epoch_millis - DAY_MILLIS / 2;
+    // Days since 1 March of year 0, from which the lengths of months follow a regular pattern.
+    let day_of_era = (local.div_euclid(DAY_MILLIS) + 719_468).rem_euclid(146_097);
+    let year_of_era = (day_of_era - day_of_era / 1460 + day_of_era / 36_524 - day_of_era / 146_096) / 365;
+    let day_of_year = day_of_era - (365 * year_of_era + year_of_era / 4 - year_of_era / 100);
+    let day_of_month = day_of_year - (153 * ((5 * day_of_year + 2) / 153) + 2) / 5;
+    (day_of_month * DAY_MILLIS + local.rem_euclid(DAY_MILLIS)) as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn ids_differ_when_the_counter_wraps_within_a_millisecond() {
+        let now = Instant::now();
+        let ids: HashSet<_> = (0..70_000).map(|_| MessageId::generate(now).0).collect();
+        assert_eq!(ids.len(), 70_000);
+    }
+
+    #[test]
+    fn the_month_starts_at_noon_utc() {
+        let noon_on_1_march_2024 = 1_709_294_400_000;
+        assert_eq!(millis_into_month(noon_on_1_march_2024), 0);
+        assert_eq!(millis_into_month(noon_on_1_march_2024 - 1), 29 * DAY_MILLIS as u64 - 1);
+    }
+}

@@ -1,0 +1,17 @@
+//! Keeps a panic in the application's code from taking one of our tasks with it.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+/// Runs `code`, and returns the text of its panic if it has one.
+#[inline]
+pub(crate) fn contain<T>(code: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(code)).map_err(describe)
+}
+
+pub(crate) fn describe(panic: Box<dyn Any + Send>) -> String {
+    match panic.downcast::<String>() {
+        Ok(text) => *text,
+        Err(panic) => panic.downcast_ref::<&str>().map_or("no message", |text| text).to_owned(),
+    }
+}

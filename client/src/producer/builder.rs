@@ -1,0 +1,248 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use liftmq_remoting::protocol::compression::Codec;
+use liftmq_remoting::protocol::{MAX_FRAME_SIZE, batch};
+
+use super::{DefaultProducer, Inner, QueueSelector};
+use crate::Error;
+use crate::event::Listener;
+use crate::lifecycle::Lifecycle;
+use crate::settings::{Settings, positive};
+
+const MEBIBYTE: usize = 1024 * 1024;
+/// What a frame holds beside the largest header.
+const MAX_BODY_LIMIT: usize = MAX_FRAME_SIZE - MEBIBYTE / 2;
+/// A broker's default limit, which it applies to a whole batch.
+const MAX_BATCH_BYTES: usize = 4 * MEBIBYTE;
+
+/// How large bodies are compressed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Compression {
+    /// Not at all.
+    None,
+    /// Every RocketMQ client reads it.
+    #[default]
+    Zlib,
+    /// The fastest. Java reads it from 4.9.4, and Go does not.
+    Lz4,
+    /// Java reads it from 4.9.4, and Go does not.
+    Zstd,
+}
+
+/// Builds a [`DefaultProducer`].
+#[derive(Clone)]
+#[must_use]
+pub struct ProducerBuilder {
+    settings: Settings,
+    listener: Listener,
+    group: String,
+    tuning: Tuning,
+}
+
+pub(super) struct Config {
+    pub settings: Settings,
+    pub listener: Listener,
+    /// The name on the wire.
+    pub group: String,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone)]
+pub(super) struct Tuning {
+    pub topics: Vec<String>,
+    pub selector: Option<Arc<dyn QueueSelector>>,
+    pub timeout: Duration,
+    pub attempt_timeout: Option<Duration>,
+    pub retries: u32,
+    pub retry_unknown: bool,
+    pub slow_broker_threshold: Duration,
+    pub codec: Option<Codec>,
+    pub compression_threshold: usize,
+    pub max_body_size: usize,
+    pub batching: bool,
+    pub max_batch_messages: usize,
+    pub max_batch_bytes: usize,
+    pub max_pending_messages: usize,
+    pub max_pending_bytes: usize,
+    pub auto_create_queues: u16,
+    pub shutdown_timeout: Duration,
+}
+
+impl ProducerBuilder {
+    pub(super) fn new(group: String) -> Self {
+        let tuning = Tuning {
+            topics: Vec::new(),
+            selector: None,
+            timeout: Duration::from_secs(3),
+            attempt_timeout: None,
+            retries: 2,
+            retry_unknown: true,
+            slow_broker_threshold: Duration::from_millis(500),
+            codec: Some(Codec::Zlib),
+            compression_threshold: 4096,
+            max_body_size: 4 * MEBIBYTE,
+            batching: true,
+            max_batch_messages: 1024,
+            max_batch_bytes: MEBIBYTE / 2,
+            max_pending_messages: 16_384,
+            max_pending_bytes: 32 * MEBIBYTE,
+            auto_create_queues: 4,
+            shutdown_timeout: Duration::from_secs(30),
+        };
+        Self { settings: Settings::default(), listener: Listener::default(), group, tuning }
+    }
+
+    service_settings!();
+
+    /// Declares a topic, so that `start` finds its route and connects to its brokers, or fails.
+    /// Other topics are looked up on their first send.
+    pub fn topic(mut self, topic: impl Into<String>) -> Self {
+        self.tuning.topics.push(topic.into());
+        self
+    }
+
+    /// Picks the queue of each message that has no queue, selector or order key of its own.
+    /// By default such messages take their queue a batch at a time, evenly over time.
+    pub fn selector(mut self, selector: impl QueueSelector) -> Self {
+        self.tuning.selector = Some(Arc::new(selector));
+        self
+    }
+
+    /// Limits a whole send: waiting for room, finding the route, and all attempts. Default: 3 s.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.tuning.timeout = timeout;
+        self
+    }
+
+    /// Limits one attempt. By default, an attempt that could be repeated on another broker gets an
+    /// equal share of the time left, and any other gets all of it.
+    pub fn attempt_timeout(mut self, timeout: Duration) -> Self {
+        self.tuning.attempt_timeout = Some(timeout);
+        self
+    }
+
+    /// Sets how often a failed attempt is repeated. Default: 2. Unless this is 0, a request that never
+    /// left, or that a busy broker turned away, is repeated until the deadline and does not count.
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.tuning.retries = retries;
+        self
+    }
+
+    /// Whether to repeat an attempt that may have stored the message, at the risk of a duplicate
+    /// with the same id. Default: true.
+    pub fn retry_unknown(mut self, retry: bool) -> Self {
+        self.tuning.retry_unknown = retry;
+        self
+    }
+
+    /// Avoids a broker for a while after it takes this long to answer. Default: 500 ms.
+    pub fn slow_broker_threshold(mut self, threshold: Duration) -> Self {
+        self.tuning.slow_broker_threshold = threshold;
+        self
+    }
+
+    /// Sets the codec for large bodies. It runs on the sender's task. Default: zlib.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.tuning.codec = match compression {
+            Compression::None => None,
+            Compression::Zlib => Some(Codec::Zlib),
+            Compression::Lz4 => Some(Codec::Lz4),
+            Compression::Zstd => Some(Codec::Zstd),
+        };
+        self
+    }
+
+    /// Compresses bodies of at least this many bytes, if that makes them smaller. Default: 4096.
+    pub fn compression_threshold(mut self, bytes: usize) -> Self {
+        self.tuning.compression_threshold = bytes;
+        self
+    }
+
+    /// Refuses larger bodies, measured before compression. Default: 4 MiB, as on the broker. At most 15.5 MiB.
+    pub fn max_body_size(mut self, bytes: usize) -> Self {
+        self.tuning.max_body_size = bytes;
+        self
+    }
+
+    /// Turns automatic batching on or off. Default: on.
+    pub fn batching(mut self, on: bool) -> Self {
+        self.tuning.batching = on;
+        self
+    }
+
+    /// Limits the messages in one request. Default: 1,024. At most 32,767.
+    pub fn max_batch_messages(mut self, count: usize) -> Self {
+        self.tuning.max_batch_messages = count;
+        self
+    }
+
+    /// Limits a batch's size; a larger message goes alone. Default: 512 KiB. At most 4 MiB.
+    pub fn max_batch_bytes(mut self, bytes: usize) -> Self {
+        self.tuning.max_batch_bytes = bytes;
+        self
+    }
+
+    /// Limits the sends that are accepted and not yet ended. Default: 16,384.
+    ///
+    /// One topic, or one chosen queue, takes no more than remains free, so at most half: a stuck
+    /// one leaves room for the others.
+    pub fn max_pending_messages(mut self, count: usize) -> Self {
+        self.tuning.max_pending_messages = count;
+        self
+    }
+
+    /// Like [`max_pending_messages`](Self::max_pending_messages), for their bytes. Default: 32 MiB.
+    /// A message larger than this is accepted when nothing else is pending.
+    pub fn max_pending_bytes(mut self, bytes: usize) -> Self {
+        self.tuning.max_pending_bytes = bytes;
+        self
+    }
+
+    /// Sets the queues per broker of a topic that a send creates, on brokers that allow that.
+    /// With 0, a send to an unknown topic fails. Default: 4.
+    pub fn auto_create_queues(mut self, queues: u16) -> Self {
+        self.tuning.auto_create_queues = queues;
+        self
+    }
+
+    /// Limits `shutdown`; sends still pending then fail. Default: 30 s.
+    pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
+        self.tuning.shutdown_timeout = timeout;
+        self
+    }
+
+    /// Checks the settings. Nothing connects before `start`.
+    pub fn build(self) -> Result<DefaultProducer, Error> {
+        let Self { settings, listener, group, tuning } = self;
+        let settings = settings.checked()?;
+        let group = settings.namespace.group(&group)?;
+        tuning.topics.iter().try_for_each(|topic| settings.namespace.topic(topic).map(drop))?;
+        positive("timeout", tuning.timeout)?;
+        tuning.attempt_timeout.map_or(Ok(()), |timeout| positive("attempt_timeout", timeout))?;
+        positive("max_pending_messages", tuning.max_pending_messages)?;
+        positive("max_pending_bytes", tuning.max_pending_bytes)?;
+        for (setting, value, limit) in [
+            ("max_body_size", tuning.max_body_size, MAX_BODY_LIMIT),
+            ("max_batch_messages", tuning.max_batch_messages, batch::MAX_MESSAGES),
+            ("max_batch_bytes", tuning.max_batch_bytes, MAX_BATCH_BYTES),
+        ] {
+            if !(1..=limit).contains(&value) {
+                return Err(Error::invalid(format!("`{setting}` is {value}, and must be from 1 to {limit}")));
+            }
+        }
+        let config = Arc::new(Config { settings, listener, group, tuning });
+        Ok(DefaultProducer(Arc::new(Inner { config, lifecycle: Lifecycle::new("producer") })))
+    }
+}
+
+impl fmt::Debug for ProducerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ProducerBuilder")
+            .field("group", &self.group)
+            .field("settings", &self.settings)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,65 @@
+//! Runs send callbacks, on a task that does nothing else.
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use super::service::Producer;
+use super::{Delivery, Receipt, SendError, intake};
+use crate::event::Reporter;
+use crate::{Error, ErrorKind, Message, clock, panic};
+
+/// Callbacks not yet taken up. When they are slower than the broker, this makes senders wait.
+pub(super) const BACKLOG: usize = 1024;
+
+pub(super) type Job = (Delivery, Box<dyn FnOnce(Result<Receipt, SendError>) + Send>);
+
+impl Producer {
+    /// Waits for the callback's place before the message is accepted, and charges the wait to its time-out.
+    pub async fn reserve_callback(
+        &self,
+        message: Message,
+    ) -> Result<(mpsc::Permit<'_, Job>, Message), SendError> {
+        if let Ok(permit) = self.callbacks.try_reserve() {
+            return Ok((permit, message));
+        }
+        let deadline = clock::deadline(self.timeout_of(&message));
+        match tokio::time::timeout_at(deadline, self.callbacks.reserve()).await {
+            Ok(Ok(permit)) => Ok((permit, message.timeout(deadline - tokio::time::Instant::now()))),
+            Ok(Err(_)) => Err(SendError::not_stored(
+                message,
+                Error::new(ErrorKind::WrongState, "the producer has shut down"),
+            )),
+            Err(_) => Err(SendError::not_stored(message, intake::no_room(ErrorKind::Timeout))),
+        }
+    }
+}
+
+/// Ends once `drained` is cancelled and every callback has run.
+pub(super) async fn run(mut jobs: mpsc::Receiver<Job>, drained: CancellationToken, reporter: Reporter) {
+    let mut waiting = FuturesUnordered::new();
+    let (mut is_closing, mut has_more) = (false, true);
+    while has_more || !waiting.is_empty() {
+        tokio::select! {
+            biased;
+            Some(outcome) = waiting.next() => {
+                if let Err(panic) = outcome {
+                    reporter.error(Error::new(ErrorKind::Handler, format!("a send callback panicked: {panic}")));
+                }
+                tokio::task::coop::consume_budget().await;
+            }
+            job = jobs.recv(), if has_more => match job {
+                Some((delivery, callback)) => waiting.push(async move {
+                    let result = delivery.await;
+                    panic::contain(|| callback(result))
+                }),
+                None => has_more = false,
+            },
+            () = drained.cancelled(), if !is_closing => {
+                is_closing = true;
+                jobs.close();
+            }
+        }
+    }
+}

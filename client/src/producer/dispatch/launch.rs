@@ -1,0 +1,177 @@
+//! Takes batches out of the outbox: into requests or, once they are late, to their end.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use liftmq_remoting::transport::{CallError, CloseReason};
+use rustc_hash::FxHashMap;
+use tokio::time::Instant;
+
+use super::{Attempt, Dispatcher, Signal};
+use crate::producer::batch::BrokenKeys;
+use crate::producer::outbox::{LaneId, Outbox};
+use crate::producer::plan::{self, Plan};
+use crate::producer::request::Envelope;
+use crate::producer::topic::Topic;
+use crate::producer::{Outcome, retry};
+use crate::{Error, ErrorKind, Queue, clock};
+
+/// Sweeps for late messages walk every batch, so they are at least this far apart.
+const EXPIRY_GRAIN: Duration = Duration::from_millis(1);
+
+impl Dispatcher {
+    /// Sends what can leave, and returns when to look again if nothing else happens.
+    pub(super) fn launch(&mut self, now: Instant) -> Option<Instant> {
+        let producer = self.producer.clone();
+        let mut guard = producer.outbox.lock();
+        let outbox = &mut *guard;
+        let pending = outbox.budget.load.messages;
+        for name in std::mem::take(&mut outbox.unresolved) {
+            let wire_name = outbox.topics[&name].header.wire_name.clone();
+            self.look_up(name, wire_name);
+        }
+        if outbox.next_expiry.is_some_and(|next| next <= now) {
+            self.expire(outbox, now);
+        }
+        let due = [self.pick(outbox, now), outbox.next_expiry].into_iter().flatten().min();
+        let has_made_room = outbox.budget.load.messages < pending;
+        drop(guard);
+
+        if has_made_room {
+            producer.room.notify_waiters();
+        }
+        // Encoding is the costly part, and senders need not wait for it.
+        let mut leaving = std::mem::take(&mut self.leaving);
+        leaving.drain(..).for_each(|attempt| self.submit(attempt, now));
+        self.leaving = leaving;
+        due
+    }
+
+    /// Gives each lane one batch at a time, in turn, until all have to wait.
+    fn pick(&mut self, outbox: &mut Outbox, now: Instant) -> Option<Instant> {
+        let mut due = None;
+        let mut waiting = VecDeque::new();
+        while let Some(id) = outbox.listed.pop_front() {
+            let Some(topic) = outbox.topics.get_mut(&id.topic).filter(|topic| id.lane < topic.lanes.len())
+            else {
+                continue;
+            };
+            let lane = &mut topic.lanes[id.lane];
+            let plan = match lane.queued.front() {
+                // Late members leave first, at the next sweep.
+                Some(batch) if batch.earliest <= now => Plan::Wait(None),
+                Some(batch) => plan::plan(lane, batch, &mut topic.spread, &mut self.links, now),
+                None => Plan::Park,
+            };
+            match plan {
+                Plan::Go { queue, could_fail_over } => {
+                    self.depart(&id, topic, queue, could_fail_over, now);
+                    outbox.listed.push_back(id);
+                }
+                Plan::Wait(until) => {
+                    due = [due, until].into_iter().flatten().min();
+                    waiting.push_back(id);
+                }
+                Plan::Park => lane.is_listed = false,
+                Plan::Fail(error) => {
+                    let (mut batch, mut broken) =
+                        (lane.queued.pop_front().expect("it was planned"), BrokenKeys::default());
+                    let outcome = batch.history.outcome();
+                    outbox.budget.fail_where(&mut lane.load, &mut batch, outcome, &mut broken, |_, _| {
+                        Some(error.clone())
+                    });
+                    outbox.budget.hold_back(topic, id.lane, broken, now);
+                    outbox.listed.push_back(id);
+                }
+            }
+        }
+        outbox.listed.append(&mut waiting);
+        due
+    }
+
+    fn depart(&mut self, id: &LaneId, topic: &mut Topic, queue: Queue, could_fail_over: bool, now: Instant) {
+        let (lane, broker) = (&mut topic.lanes[id.lane], queue.host().index);
+        let link = self.links.get(broker);
+        let mut batch = match lane.queued.front_mut() {
+            Some(first) if link.stamp.is_none() && first.entries.len() > 1 => first.split_front(1),
+            _ => lane.queued.pop_front().expect("it was planned"),
+        };
+        batch.is_open = false;
+        lane.usual_batch = batch.entries.len();
+        lane.count_in_flight(broker, 1);
+        link.window.enter(batch.wire_size);
+
+        let tuning = &self.producer.config.tuning;
+        let limit = retry::attempt_limit(&batch.history, tuning, could_fail_over, batch.earliest - now);
+        let envelope = Envelope {
+            topic: topic.header.clone(),
+            queue,
+            stamp: link.stamp.clone(),
+            key_in_header: topic.key_in_header,
+        };
+        self.leaving.push(Attempt {
+            lane: id.clone(),
+            slots: batch.irregular_slots(),
+            wire_size: batch.wire_size,
+            was_batch_frame: envelope.is_batch_frame(&batch),
+            was_ambiguous: std::mem::replace(&mut batch.history.ambiguous, true),
+            sent: now,
+            deadline: limit.map_or(batch.latest, |limit| clock::after(now, limit).min(batch.latest)),
+            connection: None,
+            batch,
+            envelope,
+        });
+    }
+
+    fn submit(&mut self, mut attempt: Attempt, now: Instant) {
+        let (producer, id) = (&self.producer, self.next_attempt);
+        self.next_attempt += 1;
+        let born =
+            clock::now_millis() - now.saturating_duration_since(attempt.batch.created).as_millis() as i64;
+        let mut request = attempt.envelope.request(&attempt.batch, &producer.config, born);
+        let signals = producer.signals.clone();
+        let reply = move |result| drop(signals.send(Signal::Reply(id, result)));
+
+        match (attempt.envelope.queue.host().master(), producer.instance.finish(&mut request)) {
+            (Some(address), Ok(())) => {
+                let connection = producer.instance.pool.connection(&address);
+                connection.submit(request, attempt.deadline, Box::new(reply));
+                attempt.connection = Some(connection);
+            }
+            (None, _) => reply(Err(CallError::Closed { reason: CloseReason::Local, sent: false })),
+            (_, Err(error)) => return self.fail_unsent(attempt, error, now),
+        }
+        self.attempts.insert(id, attempt);
+    }
+
+    /// Fails every message whose deadline has passed, in flight or queued.
+    fn expire(&mut self, outbox: &mut Outbox, now: Instant) {
+        let mut broken = FxHashMap::<LaneId, BrokenKeys>::default();
+        // An attempt whose own time is up is about to be settled, and with a more exact outcome.
+        let overdue = self
+            .attempts
+            .values_mut()
+            .filter(|attempt| attempt.batch.earliest <= now && attempt.deadline > now);
+        for attempt in overdue {
+            let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { continue };
+            let text = format!("the deadline passed with no reply from {}", attempt.describe_broker());
+            let late = Error::new(ErrorKind::Timeout, text);
+            let (load, broken) =
+                (&mut topic.lanes[attempt.lane.lane].load, broken.entry(attempt.lane.clone()).or_default());
+            outbox.budget.fail_where(load, &mut attempt.batch, Outcome::Unknown, broken, |entry, broken| {
+                entry.doomed |= broken.holds_back(entry);
+                (entry.deadline <= now).then(|| late.clone())
+            });
+        }
+        for (name, topic) in &mut outbox.topics {
+            for lane in 0..topic.lanes.len() {
+                let broken = broken.remove(&LaneId { topic: name.clone(), lane }).unwrap_or_default();
+                outbox.budget.sweep(topic, lane, broken, now);
+            }
+        }
+        let queued = outbox.topics.values().flat_map(|topic| &topic.lanes).flat_map(|lane| &lane.queued);
+        let batches = queued.chain(self.attempts.values().map(|attempt| &attempt.batch));
+        let earliest = batches.filter(|batch| !batch.entries.is_empty()).map(|batch| batch.earliest).min();
+        outbox.next_expiry = earliest.map(|earliest| earliest.max(now + EXPIRY_GRAIN));
+    }
+}

@@ -1,0 +1,137 @@
+//! The producer's one task: it finds routes, launches batches, settles replies and holds the deadlines.
+
+mod launch;
+mod routing;
+mod settle;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use liftmq_remoting::protocol::Frame;
+use liftmq_remoting::transport::{BoxFuture, CallError, Connection};
+use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
+use tokio::sync::mpsc;
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::batch::Batch;
+use super::link::Links;
+use super::outbox::LaneId;
+use super::request::Envelope;
+use super::service::Producer;
+use crate::clock;
+use crate::error::Result;
+use crate::instance::Route;
+
+/// A topic with no send for between one and two of these is forgotten.
+const IDLE_SWEEP: Duration = Duration::from_secs(300);
+/// Signals taken in one go.
+const SIGNALS_PER_TURN: usize = 256;
+
+pub(super) enum Signal {
+    Reply(u64, Result<Frame, CallError>),
+    /// The instance has a new route for this wire topic.
+    RouteChanged(String),
+}
+
+/// A batch in flight.
+struct Attempt {
+    lane: LaneId,
+    batch: Batch,
+    envelope: Envelope,
+    /// What the batch was when it left; members may expire while it is away.
+    slots: Option<Vec<u16>>,
+    wire_size: usize,
+    was_batch_frame: bool,
+    was_ambiguous: bool,
+    sent: Instant,
+    deadline: Instant,
+    connection: Option<Connection>,
+}
+
+pub(super) struct Dispatcher {
+    producer: Arc<Producer>,
+    signals: mpsc::UnboundedReceiver<Signal>,
+    lookups: FuturesUnordered<BoxFuture<'static, (SmolStr, Result<Arc<Route>>)>>,
+    attempts: FxHashMap<u64, Attempt>,
+    next_attempt: u64,
+    links: Links,
+    /// Batches between the outbox and the connection, kept for the allocation.
+    leaving: Vec<Attempt>,
+}
+
+impl Dispatcher {
+    pub fn new(producer: Arc<Producer>, signals: mpsc::UnboundedReceiver<Signal>) -> Self {
+        Self {
+            producer,
+            signals,
+            lookups: FuturesUnordered::new(),
+            attempts: FxHashMap::default(),
+            next_attempt: 0,
+            links: Links::default(),
+            leaving: Vec::new(),
+        }
+    }
+
+    /// Runs until `stop`, and then until nothing is pending. Returns the deadline of the shutdown.
+    pub async fn run(mut self, stop: CancellationToken) -> Instant {
+        let producer = self.producer.clone();
+        let mut stopped = std::pin::pin!(stop.cancelled());
+        let mut timer = std::pin::pin!(tokio::time::sleep(Duration::ZERO));
+        let mut next_sweep = clock::deadline(IDLE_SWEEP);
+        let mut ends_by = None;
+        let mut signals = Vec::new();
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut stopped, if ends_by.is_none() => {
+                    producer.close_intake();
+                    ends_by = Some(clock::deadline(producer.config.tuning.shutdown_timeout));
+                }
+                Some((topic, route)) = self.lookups.next(), if !self.lookups.is_empty() => self.resolved(&topic, route),
+                _ = self.signals.recv_many(&mut signals, SIGNALS_PER_TURN) => {}
+                () = producer.news.notified() => {}
+                () = &mut timer => {}
+            }
+
+            let now = Instant::now();
+            let has_replies = !signals.is_empty();
+            for signal in signals.drain(..) {
+                match signal {
+                    Signal::Reply(attempt, result) => self.settle(attempt, result, now),
+                    Signal::RouteChanged(topic) => self.route_changed(&topic),
+                }
+            }
+            if has_replies {
+                producer.room.notify_waiters();
+            }
+            if now >= next_sweep {
+                next_sweep = now + IDLE_SWEEP;
+                self.forget_idle_topics();
+            }
+            let due = self.launch(now);
+            if let Some(deadline) = ends_by
+                && (now >= deadline || producer.outbox.lock().budget.load.messages == 0)
+            {
+                return deadline;
+            }
+            // A timer that fires early costs one turn, which is cheaper than moving it on every turn.
+            let due = [due, ends_by].into_iter().flatten().fold(next_sweep, Instant::min);
+            if timer.is_elapsed() || due < timer.deadline() {
+                timer.as_mut().reset(due);
+            }
+        }
+    }
+}
+
+/// Also runs when the runtime ends. Dropping a batch fails its sends.
+impl Drop for Dispatcher {
+    fn drop(&mut self) {
+        self.attempts.clear();
+        self.producer.outbox.lock().close();
+        self.producer.room.notify_waiters();
+    }
+}

@@ -1,0 +1,85 @@
+//! Gives topics their routes, and lets go the messages that waited for one.
+
+use std::sync::Arc;
+
+use smol_str::SmolStr;
+
+use super::Dispatcher;
+use crate::error::Result;
+use crate::instance::Route;
+use crate::producer::batch::{BrokenKeys, Entry};
+use crate::producer::selector;
+use crate::producer::topic::{Choice, UNROUTED};
+
+impl Dispatcher {
+    pub(super) fn look_up(&mut self, topic: SmolStr, wire_topic: String) {
+        let producer = self.producer.clone();
+        self.lookups.push(Box::pin(async move { (topic, producer.find_route(&wire_topic).await) }));
+    }
+
+    pub(super) fn resolved(&mut self, name: &SmolStr, route: Result<Arc<Route>>) {
+        match route {
+            Ok(route) => self.release_held(name, route),
+            Err(error) => self.producer.outbox.lock().abandon(name, &error),
+        }
+        self.producer.instance.topics_changed();
+        self.producer.room.notify_waiters();
+    }
+
+    /// New messages go on being held until none is left, so that they cannot overtake.
+    fn release_held(&mut self, name: &SmolStr, found: Arc<Route>) {
+        let mut outbox = self.producer.outbox.lock();
+        let Some(topic) = outbox.topics.get_mut(name) else { return };
+        // A change announced during the look-up was not applied, as the topic had no route then.
+        let route = self.producer.instance.cached_route(&topic.header.wire_name).unwrap_or(found);
+        topic.link(&route);
+        let mut broken = BrokenKeys::default();
+        while let Some(topic) = outbox.topics.get_mut(name) {
+            let Some(held) = topic.lanes[UNROUTED].queued.pop_front() else {
+                topic.route = Some(route);
+                return;
+            };
+            let choices = if held.entries.iter().any(|entry| self.selector_of(entry).is_some()) {
+                parking_lot::MutexGuard::unlocked(&mut outbox, || {
+                    held.entries.iter().map(|entry| self.choose(entry, &route)).collect()
+                })
+            } else {
+                held.entries.iter().map(|_| None).collect()
+            };
+            outbox.reroute(name, &route, held, choices, &mut broken);
+        }
+    }
+
+    fn selector_of<'a>(&'a self, entry: &'a Entry) -> Option<&'a Arc<dyn selector::QueueSelector>> {
+        selector::for_message(&entry.message, &self.producer.config.tuning)
+    }
+
+    fn choose(&self, entry: &Entry, route: &Route) -> Option<Result<Choice>> {
+        let selector = self.selector_of(entry).filter(|_| !route.writable.is_empty())?;
+        Some(selector::choose(&**selector, &route.writable, &entry.message))
+    }
+
+    pub(super) fn route_changed(&mut self, wire_topic: &str) {
+        let Some(route) = self.producer.instance.cached_route(wire_topic) else { return };
+        let mut outbox = self.producer.outbox.lock();
+        for (name, topic) in
+            outbox.topics.iter_mut().filter(|(_, topic)| topic.header.wire_name == wire_topic)
+        {
+            let Some(old) = topic.route.take_if(|old| !Arc::ptr_eq(old, &route)) else { continue };
+            if old.writable != route.writable {
+                self.producer.reporter.report(route.change_event(name.to_string()));
+            }
+            topic.link(&route);
+            topic.route = Some(route.clone());
+        }
+        self.producer.instance.topics_changed();
+    }
+
+    pub(super) fn forget_idle_topics(&mut self) {
+        let declared = &self.producer.config.tuning.topics;
+        self.producer.outbox.lock().topics.retain(|name, topic| {
+            let is_wanted = topic.route.is_none() || declared.iter().any(|declared| declared == name);
+            std::mem::take(&mut topic.is_used) || is_wanted || !topic.is_idle()
+        });
+    }
+}

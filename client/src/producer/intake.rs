@@ -1,0 +1,251 @@
+//! The sender's side: check and stamp a message once, then get it into the outbox.
+
+use std::sync::Arc;
+
+use parking_lot::MutexGuard;
+use tokio::time::Instant;
+
+use super::batch::Entry;
+use super::outbox::{Outbox, Refusal, Terms};
+use super::service::Producer;
+use super::topic::{Choice, Unplaced};
+use super::{Delivery, SendError, selector};
+use crate::message_id::MessageId;
+use crate::{Error, ErrorKind, Message, clock};
+
+/// Of the broker's 32,767 bytes, this leaves room for what it and we add on the way, retries
+/// included. A 4.9 broker that a batch takes past its limit stops showing new messages on every topic.
+const MAX_PROPERTIES_SIZE: usize = 30 * 1024;
+
+/// A message that did not get in at once.
+pub(super) enum Refused {
+    Failed(SendError),
+    Waiting(Waiting),
+}
+
+pub(super) struct Waiting {
+    entry: Entry,
+    choice: Option<Choice>,
+    may_batch: bool,
+    turnstile: Arc<tokio::sync::Mutex<()>>,
+}
+
+impl Refused {
+    fn failed(message: Message, error: Error) -> Box<Self> {
+        Box::new(Self::Failed(SendError::not_stored(message, error)))
+    }
+
+    pub fn into_error(self) -> SendError {
+        match self {
+            Self::Failed(error) => error,
+            Self::Waiting(waiting) => SendError::not_stored(waiting.entry.message, no_room(ErrorKind::Full)),
+        }
+    }
+}
+
+pub(super) fn no_room(kind: ErrorKind) -> Error {
+    let text = "there was no room among the pending sends: the brokers are slower than the senders, or \
+                `max_pending_messages` or `max_pending_bytes` is too low";
+    Error::new(kind, text)
+}
+
+impl Producer {
+    #[inline]
+    pub fn offer(&self, message: Message) -> Result<Delivery, Box<Refused>> {
+        let now = Instant::now();
+        let entry = self.prepare(message, now)?;
+        self.admit(
+            entry,
+            None,
+            Terms { now, choice: None, has_turn: false, may_batch: self.config.tuning.batching },
+        )
+    }
+
+    /// Accepts messages in order. As many as fit get in under one lock, and so into the same batches.
+    pub async fn accept_all(&self, messages: Vec<Message>) -> Vec<Result<Delivery, SendError>> {
+        let now = Instant::now();
+        let terms = Terms { now, choice: None, has_turn: false, may_batch: true };
+        let prepared: Vec<_> = messages.into_iter().map(|message| self.prepare(message, now)).collect();
+        let mut rest = std::collections::VecDeque::from(prepared);
+        let mut results = Vec::with_capacity(rest.len());
+        while !rest.is_empty() {
+            if let Some(entry) = self.accept_while_room(&mut rest, &mut results, terms) {
+                results.push(match self.admit(entry, None, terms) {
+                    Ok(delivery) => Ok(delivery),
+                    Err(refused) => self.wait_for_room(refused).await,
+                });
+            }
+        }
+        results
+    }
+
+    /// Stops at, and returns, the first entry that the outbox does not take at once.
+    fn accept_while_room(
+        &self,
+        rest: &mut std::collections::VecDeque<Result<Entry, Box<Refused>>>,
+        results: &mut Vec<Result<Delivery, SendError>>,
+        terms: Terms<'_>,
+    ) -> Option<Entry> {
+        let mut outbox = self.outbox.lock();
+        let mut stopped_at = None;
+        while stopped_at.is_none()
+            && let Some(prepared) = rest.pop_front()
+        {
+            match prepared.map(|entry| (id_of(&entry), outbox.accept(entry, terms))) {
+                Ok((id, Ok(ticket))) => results.push(Ok(Delivery { ticket, id })),
+                Ok((_, Err(refused))) => stopped_at = Some(refused.0),
+                Err(refused) => results.push(Err(refused.into_error())),
+            }
+        }
+        self.unlock(outbox);
+        stopped_at
+    }
+
+    pub async fn wait_for_room(&self, mut refused: Box<Refused>) -> Result<Delivery, SendError> {
+        let mut turn: Option<tokio::sync::OwnedMutexGuard<()>> = None;
+        let mut room = std::pin::pin!(self.room.notified());
+        loop {
+            let Waiting { entry, choice, may_batch, turnstile } = match *refused {
+                Refused::Failed(error) => return Err(error),
+                Refused::Waiting(waiting) => waiting,
+            };
+            let wait = async {
+                // The lane changes when the topic's route arrives.
+                if turn
+                    .as_ref()
+                    .is_some_and(|turn| Arc::ptr_eq(tokio::sync::OwnedMutexGuard::mutex(turn), &turnstile))
+                {
+                    room.as_mut().await;
+                } else {
+                    turn = None;
+                    turn = Some(turnstile.lock_owned().await);
+                }
+            };
+            if tokio::time::timeout_at(entry.deadline, wait).await.is_err() {
+                return Err(SendError::not_stored(entry.message, no_room(ErrorKind::Timeout)));
+            }
+            // Listening starts before the attempt, so that room made in between is not missed.
+            room.set(self.room.notified());
+            match self.admit(
+                entry,
+                choice,
+                Terms { now: Instant::now(), choice: None, has_turn: true, may_batch },
+            ) {
+                Ok(delivery) => return Ok(delivery),
+                Err(again) => refused = again,
+            }
+        }
+    }
+
+    #[inline]
+    fn prepare(&self, mut message: Message, now: Instant) -> Result<Entry, Box<Refused>> {
+        let tuning = &self.config.tuning;
+        let is_flawed = message.options.as_ref().is_some_and(|options| options.flaw.is_some());
+        let body_len = message.body.len();
+        if is_flawed
+            || body_len == 0
+            || body_len > tuning.max_body_size
+            || message.properties.len() > MAX_PROPERTIES_SIZE
+        {
+            let error = self.describe_flaw(&message);
+            return Err(Refused::failed(message, error));
+        }
+        if message.id.is_none() {
+            message.id = Some(MessageId::generate(now));
+        }
+        // A body that will not shrink goes as it is.
+        let codec = tuning.codec.filter(|_| body_len >= tuning.compression_threshold);
+        let packed = codec
+            .and_then(|codec| codec.compress(&message.body).ok())
+            .filter(|packed| packed.len() < body_len);
+        let packed = packed.map(|packed| Box::new(packed.into_boxed_slice().into()));
+        let deadline = clock::after(now, self.timeout_of(&message));
+        Ok(Entry { message, packed, deadline, epoch: 0, slot: 0, doomed: false })
+    }
+
+    #[inline]
+    pub fn timeout_of(&self, message: &Message) -> std::time::Duration {
+        message.options.as_ref().and_then(|options| options.timeout).unwrap_or(self.config.tuning.timeout)
+    }
+
+    #[cold]
+    fn describe_flaw(&self, message: &Message) -> Error {
+        let (body, properties) = (message.body.len(), message.properties.len());
+        let limit = self.config.tuning.max_body_size;
+        let text = match message.options.as_ref().and_then(|options| options.flaw.clone()) {
+            Some(flaw) => flaw,
+            None if body == 0 => "the body is empty, and must have at least 1 byte".to_owned(),
+            None if body > limit => {
+                format!("the body has {body} bytes, and the limit (`max_body_size`) is {limit}")
+            }
+            None => format!(
+                "tag, keys and properties take {properties} bytes, and the limit is {MAX_PROPERTIES_SIZE}"
+            ),
+        };
+        Error::new(ErrorKind::InvalidMessage, text)
+    }
+
+    #[inline]
+    fn admit(
+        &self,
+        entry: Entry,
+        choice: Option<Choice>,
+        terms: Terms<'_>,
+    ) -> Result<Delivery, Box<Refused>> {
+        let id = id_of(&entry);
+        let mut outbox = self.outbox.lock();
+        let accepted = outbox.accept(entry, Terms { choice: choice.as_ref(), ..terms });
+        self.unlock(outbox);
+        match accepted {
+            Ok(ticket) => Ok(Delivery { ticket, id }),
+            Err(refused) => self.follow_up(refused.0, refused.1, choice, terms),
+        }
+    }
+
+    #[inline(never)]
+    fn follow_up(
+        &self,
+        entry: Entry,
+        refusal: Refusal,
+        choice: Option<Choice>,
+        terms: Terms<'_>,
+    ) -> Result<Delivery, Box<Refused>> {
+        let error = match refusal {
+            Refusal::NoRoom(turnstile) => {
+                return Err(Box::new(Refused::Waiting(Waiting {
+                    entry,
+                    choice,
+                    may_batch: terms.may_batch,
+                    turnstile,
+                })));
+            }
+            Refusal::Unplaced(Unplaced::NeedsSelector(selector, route)) => {
+                match selector::choose(&*selector, &route.writable, &entry.message) {
+                    Ok(choice) => return self.admit(entry, Some(choice), terms),
+                    Err(error) => error,
+                }
+            }
+            Refusal::Unplaced(Unplaced::Failed(error)) => {
+                if let Ok(topic) = self.config.settings.namespace.topic(entry.message.topic()) {
+                    self.instance.refresh_soon(&topic);
+                }
+                error
+            }
+            Refusal::Closed => Error::new(ErrorKind::WrongState, "the producer is shutting down"),
+        };
+        Err(Refused::failed(entry.message, error))
+    }
+
+    #[inline]
+    fn unlock(&self, mut outbox: MutexGuard<'_, Outbox>) {
+        if std::mem::take(&mut outbox.has_news) {
+            drop(outbox);
+            self.news.notify_one();
+        }
+    }
+}
+
+#[inline]
+fn id_of(entry: &Entry) -> MessageId {
+    entry.message.id.expect("`prepare` stamps every message")
+}

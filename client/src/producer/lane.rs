@@ -1,0 +1,145 @@
+//! The batches bound for one destination, in the order accepted.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+use super::batch::{Batch, Entry};
+use super::board::Ticket;
+use super::builder::Tuning;
+use super::ledger::Ledger;
+use crate::Queue;
+use crate::message::Kind;
+
+/// How far back an unordered message looks for a batch, past ones that cannot take it.
+const LOOK_BACK: usize = 4;
+
+/// How firmly a message is tied to the queue chosen for it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tie {
+    /// Goes elsewhere if the queue's broker fails.
+    Preferred,
+    Pinned,
+    /// Pinned, with one request in flight: a broker can reorder requests, even from one connection.
+    Ordered,
+}
+
+#[derive(Clone)]
+pub(super) enum Target {
+    /// The topic's route is not known yet.
+    Unrouted,
+    Any,
+    Queue(Queue, Tie),
+}
+
+/// A share of the producer's budget.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Load {
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+impl Load {
+    #[inline]
+    pub fn add(&mut self, bytes: usize) {
+        self.messages += 1;
+        self.bytes += bytes;
+    }
+
+    #[inline]
+    pub fn remove(&mut self, bytes: usize) {
+        self.messages -= 1;
+        self.bytes -= bytes;
+    }
+}
+
+pub(super) struct Lane {
+    pub target: Target,
+    pub queued: VecDeque<Batch>,
+    /// Queued and in flight.
+    pub load: Load,
+    /// The broker index of each request in flight, with a count.
+    in_flight: Vec<(usize, usize)>,
+    /// Whether the lane is in the outbox's list of those with work.
+    pub is_listed: bool,
+    /// Senders that wait for room pass through this one at a time, in order of arrival.
+    pub turnstile: Arc<tokio::sync::Mutex<()>>,
+    /// The size of the last batch to leave, as a guess at the next.
+    pub usual_batch: usize,
+}
+
+impl Lane {
+    pub fn new(target: Target) -> Self {
+        Self {
+            target,
+            queued: VecDeque::new(),
+            load: Load::default(),
+            in_flight: Vec::new(),
+            is_listed: false,
+            turnstile: Arc::default(),
+            usual_batch: 1,
+        }
+    }
+
+    #[inline]
+    pub fn has_waiters(&self) -> bool {
+        Arc::strong_count(&self.turnstile) > 1
+    }
+
+    pub fn in_flight_to(&self, broker: usize) -> usize {
+        self.in_flight.iter().find(|(index, _)| *index == broker).map_or(0, |(_, count)| *count)
+    }
+
+    pub fn has_any_in_flight(&self) -> bool {
+        self.in_flight.iter().any(|(_, count)| *count > 0)
+    }
+
+    pub fn count_in_flight(&mut self, broker: usize, change: isize) {
+        match self.in_flight.iter_mut().find(|(index, _)| *index == broker) {
+            Some((_, count)) => *count = count.saturating_add_signed(change),
+            None => self.in_flight.push((broker, 1)),
+        }
+    }
+
+    /// Queues `entry`, and says whether the dispatcher has something new to consider.
+    #[inline]
+    pub fn push(
+        &mut self,
+        entry: Entry,
+        may_batch: bool,
+        tuning: &Tuning,
+        ledger: &Arc<Ledger>,
+        now: Instant,
+    ) -> (Ticket, bool) {
+        let may_batch = may_batch && entry.message.kind() == Kind::Plain;
+        let keeps_order = entry.message.order_hash.is_some() || matches!(self.target, Target::Unrouted);
+        let look_back = if !may_batch {
+            0
+        } else if keeps_order {
+            1
+        } else {
+            LOOK_BACK
+        };
+        self.load.add(entry.weight());
+
+        for batch in self.queued.iter_mut().rev().take(look_back) {
+            if batch.is_open && batch.is_compressed() == entry.packed.is_some() {
+                if batch.wire_size + entry.wire_size() > tuning.max_batch_bytes {
+                    batch.is_open = false;
+                    break;
+                }
+                let ticket = batch.push(entry);
+                batch.is_open = usize::from(batch.slots_used) < tuning.max_batch_messages;
+                return (ticket, !batch.is_open);
+            }
+        }
+        let mut batch =
+            Batch::new(ledger.clone(), if may_batch { self.usual_batch } else { 1 }, now, entry.deadline);
+        let ticket = batch.push(entry);
+        batch.is_open =
+            may_batch && tuning.max_batch_messages > 1 && batch.wire_size < tuning.max_batch_bytes;
+        self.queued.push_back(batch);
+        (ticket, true)
+    }
+}

@@ -1,0 +1,42 @@
+use parking_lot::Mutex;
+
+use super::{Outcome, SendError};
+use crate::error::{Error, Result};
+use crate::event::Reporter;
+
+/// Counts failed sends whose result nobody will read, for `flush` and `shutdown` to report.
+pub(super) struct Ledger {
+    reporter: Reporter,
+    failures: Mutex<Option<([u64; 3], Error)>>,
+}
+
+impl Ledger {
+    pub fn new(reporter: Reporter) -> Self {
+        Self { reporter, failures: Mutex::default() }
+    }
+
+    pub fn record(&self, failure: SendError) {
+        let mut failures = self.failures.lock();
+        let (counts, _) = failures.get_or_insert_with(|| ([0; 3], failure.clone().into()));
+        counts[failure.outcome() as usize] += 1;
+        // A dead broker fails thousands at once, so reports thin out.
+        let total: u64 = counts.iter().sum();
+        if total.is_power_of_two() {
+            self.reporter.error(Error::from(failure).context(format_args!("unwatched send failure {total}")));
+        }
+    }
+
+    /// Fails if anything was recorded since the last call.
+    pub fn settle(&self) -> Result<()> {
+        let Some((counts, first)) = self.failures.lock().take() else { return Ok(()) };
+        let count = |outcome: Outcome| counts[outcome as usize];
+        let text = format!(
+            "{} sends that nobody was watching failed ({} not stored, {} unknown, {} unconfirmed); the first: {first}",
+            counts.iter().sum::<u64>(),
+            count(Outcome::NotStored),
+            count(Outcome::Unknown),
+            count(Outcome::Unconfirmed),
+        );
+        Err(Error::unwatched(text, counts))
+    }
+}

@@ -1,0 +1,205 @@
+//! Sending. A message is checked and stamped ([`intake`]), waits in a batch ([`outbox`]), is given
+//! a broker ([`plan`]) and leaves in a request ([`dispatch`]), whose result goes on a [`board`].
+
+mod batch;
+mod board;
+mod builder;
+mod callback;
+mod dispatch;
+mod error;
+mod intake;
+mod lane;
+mod ledger;
+mod link;
+mod outbox;
+mod plan;
+mod receipt;
+mod request;
+mod retry;
+pub mod selector;
+mod service;
+mod spread;
+mod topic;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use board::Delivery;
+pub use builder::{Compression, ProducerBuilder};
+pub use error::{Outcome, SendError};
+pub use receipt::Receipt;
+pub use selector::QueueSelector;
+use service::Producer;
+
+use crate::lifecycle::Lifecycle;
+use crate::{Error, Health, Message, Queue, State};
+
+/// Sends messages. Clones are cheap and share one producer.
+///
+/// Every way of sending takes the same path: a lone message leaves at once, and messages that queue
+/// behind a request in flight leave together as one batch, unseen by consumers.
+///
+/// Dropping the last clone starts a [`shutdown`](Self::shutdown) that nobody waits for.
+///
+/// ```no_run
+/// use liftmq::{DefaultProducer, Message};
+///
+/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
+/// let producer = DefaultProducer::builder("checkout").name_server("127.0.0.1:9876").build()?;
+/// producer.start().await?;
+/// let receipt = producer.send(Message::new("orders", "paid").tag("eu").key("o-17")).await?;
+/// let delivery = producer.send_async(Message::new("orders", "shipped").order_key("o-17")).await?;
+/// producer.send_oneway(Message::new("clicks", "home")).await?;
+/// let receipt = delivery.await?;
+/// producer.shutdown().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct DefaultProducer(Arc<Inner>);
+
+struct Inner {
+    config: Arc<builder::Config>,
+    lifecycle: Lifecycle<Producer>,
+}
+
+impl DefaultProducer {
+    /// Starts describing a producer in `group`.
+    pub fn builder(group: impl Into<String>) -> ProducerBuilder {
+        ProducerBuilder::new(group.into())
+    }
+
+    /// Makes the producer ready. It contacts servers only for the builder's
+    /// [`topic`](ProducerBuilder::topic)s. Dropping the future leaves the producer as it was built.
+    pub async fn start(&self) -> Result<(), Error> {
+        self.0.lifecycle.start(|stop| Producer::open(self.0.config.clone(), stop)).await
+    }
+
+    /// Sends a message and waits until the broker has stored it.
+    ///
+    /// Once the message is accepted, dropping the future stops the wait, not the send.
+    pub async fn send(&self, message: Message) -> Result<Receipt, SendError> {
+        self.send_async(message).await?.await
+    }
+
+    /// Waits only for room, then returns the future of the result. The message has its place in
+    /// the order once this returns; if it is dropped before, the message is not sent.
+    #[inline]
+    pub async fn send_async(&self, message: Message) -> Result<Delivery, SendError> {
+        let Some(producer) = self.0.lifecycle.started() else { return Err(self.refuse(message)) };
+        // A loop of sends that never has to wait would otherwise starve the task that writes them.
+        tokio::task::coop::consume_budget().await;
+        match producer.offer(message) {
+            Ok(delivery) => Ok(delivery),
+            Err(refused) => {
+                Box::pin(producer.wait_for_room(refused)).await.map_err(|error| self.explain(error))
+            }
+        }
+    }
+
+    /// Like [`send_async`](Self::send_async), but fails with [`Full`](crate::ErrorKind::Full)
+    /// instead of waiting. It may be called from any thread.
+    pub fn try_send(&self, message: Message) -> Result<Delivery, SendError> {
+        let Some(producer) = self.0.lifecycle.started() else { return Err(self.refuse(message)) };
+        producer.offer(message).map_err(|refused| self.explain(refused.into_error()))
+    }
+
+    /// Queues a message, and promises no more than that. It is still paced and retried like any
+    /// other; if it fails, the next [`flush`](Self::flush) or [`shutdown`](Self::shutdown) says so.
+    pub async fn send_oneway(&self, message: Message) -> Result<(), SendError> {
+        self.send_async(message).await.map(drop)
+    }
+
+    /// Like [`send_async`](Self::send_async), but hands the result to `callback`, unless this call
+    /// itself fails. Callbacks run one at a time on a task of their own, and should not block.
+    pub async fn send_with_callback(
+        &self,
+        message: Message,
+        callback: impl FnOnce(Result<Receipt, SendError>) + Send + 'static,
+    ) -> Result<(), SendError> {
+        let Some(producer) = self.0.lifecycle.started() else { return Err(self.refuse(message)) };
+        let (slot, message) =
+            producer.reserve_callback(message).await.map_err(|error| self.explain(error))?;
+        slot.send((self.send_async(message).await?, Box::new(callback)));
+        Ok(())
+    }
+
+    /// Sends messages together, and returns each one's result, in order.
+    ///
+    /// Those that can share a request do, also with automatic batching off. They may differ in
+    /// topic and kind, so this is not atomic. Dropping the future sends only those accepted so far.
+    pub async fn send_batch(
+        &self,
+        messages: impl IntoIterator<Item = Message>,
+    ) -> Vec<Result<Receipt, SendError>> {
+        let Some(producer) = self.0.lifecycle.started() else {
+            return messages.into_iter().map(|message| Err(self.refuse(message))).collect();
+        };
+        let mut results = Vec::new();
+        for accepted in producer.accept_all(messages.into_iter().collect()).await {
+            results.push(match accepted {
+                Ok(delivery) => delivery.await,
+                Err(error) => Err(self.explain(error)),
+            });
+        }
+        results
+    }
+
+    /// The queues that the topic's messages can go to, in Java's order.
+    pub async fn queues(&self, topic: &str) -> Result<Vec<Queue>, Error> {
+        let producer = self.0.lifecycle.running("list queues")?;
+        let wire_topic = self.0.config.settings.namespace.topic(topic)?;
+        Ok(producer.find_route(&wire_topic).await?.writable.clone())
+    }
+
+    /// Waits until every send accepted so far has ended.
+    ///
+    /// Fails with [`UnwatchedFailures`](crate::ErrorKind::UnwatchedFailures) if, since the last flush,
+    /// a oneway send failed, or one whose [`Delivery`] was dropped. Cancel safe.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.0.lifecycle.running("flush")?.flush().await
+    }
+
+    /// Stops taking messages, waits for those accepted, and releases everything, all within the
+    /// builder's [`shutdown_timeout`](ProducerBuilder::shutdown_timeout). Fails as
+    /// [`flush`](Self::flush) does. Dropping the future stops the wait, not the shutdown.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        let ending = self.0.lifecycle.shutdown();
+        if let Some(producer) = self.0.lifecycle.started() {
+            producer.close_intake();
+        }
+        ending.await
+    }
+
+    /// Where the producer is in its life.
+    pub fn state(&self) -> State {
+        self.0.lifecycle.state()
+    }
+
+    /// The state, and which brokers cannot be reached.
+    pub fn health(&self) -> Health {
+        match self.0.lifecycle.running("") {
+            Ok(producer) => producer.instance.health(State::Running, &**producer),
+            Err(_) => Health::of(self.state()),
+        }
+    }
+
+    #[cold]
+    fn refuse(&self, message: Message) -> SendError {
+        SendError::not_stored(message, self.0.lifecycle.refusal("send"))
+    }
+
+    /// The outbox knows only that it is closed; the error should name the state.
+    #[cold]
+    fn explain(&self, error: SendError) -> SendError {
+        if error.kind() == crate::ErrorKind::WrongState { self.refuse(error.into_message()) } else { error }
+    }
+}
+
+impl fmt::Debug for DefaultProducer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DefaultProducer")
+            .field("group", &self.0.config.group)
+            .field("state", &self.state())
+            .finish()
+    }
+}

@@ -1,0 +1,280 @@
+//! Every accepted message that is not in flight, and the budget that bounds them. No I/O and no clock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
+use tokio::time::Instant;
+
+use super::batch::{Batch, BrokenKeys, Entry};
+use super::board::Ticket;
+use super::builder::{Config, Tuning};
+use super::lane::{Lane, Load};
+use super::ledger::Ledger;
+use super::topic::{Choice, Topic, UNROUTED, Unplaced};
+use super::{Outcome, SendError, plan};
+use crate::Error;
+use crate::instance::Route;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct LaneId {
+    pub topic: SmolStr,
+    pub lane: usize,
+}
+
+/// How a message asks to get in.
+#[derive(Clone, Copy)]
+pub(super) struct Terms<'a> {
+    pub now: Instant,
+    pub choice: Option<&'a Choice>,
+    /// The sender is at the head of its lane's turnstile.
+    pub has_turn: bool,
+    pub may_batch: bool,
+}
+
+pub(super) enum Refusal {
+    Closed,
+    NoRoom(Arc<tokio::sync::Mutex<()>>),
+    Unplaced(Unplaced),
+}
+
+/// What has been accepted and has not ended.
+#[derive(Default)]
+pub(super) struct Budget {
+    pub load: Load,
+    /// The same messages, counted by the flush that they precede. The last count is the open one.
+    epochs: VecDeque<usize>,
+    first_epoch: u32,
+}
+
+impl Budget {
+    /// A lane may hold no more than remains free, so that no number of stuck ones can take it all.
+    #[inline]
+    fn has_room(&self, lane: Load, bytes: usize, tuning: &Tuning) -> bool {
+        self.load.messages == 0
+            || (self.load.messages + lane.messages < tuning.max_pending_messages
+                && self.load.bytes + lane.bytes + bytes <= tuning.max_pending_bytes)
+    }
+
+    #[inline]
+    fn charge(&mut self, entry: &mut Entry) {
+        self.load.add(entry.weight());
+        match self.epochs.back_mut() {
+            Some(count) => *count += 1,
+            None => self.epochs.push_back(1),
+        }
+        entry.epoch = self.first_epoch.wrapping_add(self.epochs.len() as u32 - 1);
+    }
+
+    #[inline]
+    pub fn release(&mut self, lane: &mut Load, entry: &Entry) {
+        let bytes = entry.weight();
+        lane.remove(bytes);
+        self.load.remove(bytes);
+        self.epochs[entry.epoch.wrapping_sub(self.first_epoch) as usize] -= 1;
+    }
+
+    /// Marks off what has been accepted so far, and returns the mark.
+    pub fn mark(&mut self) -> u32 {
+        if self.epochs.back() != Some(&0) {
+            self.epochs.push_back(0);
+        }
+        self.first_epoch.wrapping_add(self.epochs.len() as u32 - 1)
+    }
+
+    pub fn has_ended_before(&mut self, mark: u32) -> bool {
+        while self.epochs.len() > 1 && self.epochs[0] == 0 {
+            self.epochs.pop_front();
+            self.first_epoch = self.first_epoch.wrapping_add(1);
+        }
+        self.load.messages == 0 || mark.wrapping_sub(self.first_epoch) as i32 <= 0
+    }
+
+    /// Fails the members of `batch` for which `verdict` has an error, and notes their order keys.
+    pub fn fail_where(
+        &mut self,
+        lane: &mut Load,
+        batch: &mut Batch,
+        outcome: Outcome,
+        broken: &mut BrokenKeys,
+        mut verdict: impl FnMut(&mut Entry, &BrokenKeys) -> Option<Error>,
+    ) {
+        batch.fail_where(outcome, |entry| {
+            verdict(entry, broken).inspect(|_| {
+                broken.add(entry);
+                self.release(lane, entry);
+            })
+        });
+    }
+
+    /// Fails what is queued in a lane behind a broken key.
+    pub fn hold_back(&mut self, topic: &mut Topic, lane: usize, broken: BrokenKeys, now: Instant) {
+        if !broken.is_empty() {
+            self.sweep(topic, lane, broken, now);
+        }
+    }
+
+    /// Fails what is queued in a lane past its deadline, or behind a broken key.
+    pub fn sweep(&mut self, topic: &mut Topic, lane: usize, mut broken: BrokenKeys, now: Instant) {
+        let Lane { queued, load, target, .. } = &mut topic.lanes[lane];
+        queued.retain_mut(|batch| {
+            if batch.earliest <= now || !broken.is_empty() {
+                let late = (batch.earliest <= now).then(|| plan::why_late(target, &topic.spread, batch));
+                self.fail_where(load, batch, batch.history.outcome(), &mut broken, |entry, broken| {
+                    let late = late.as_ref().filter(|_| entry.deadline <= now).cloned();
+                    late.or_else(|| broken.holds_back(entry).then(BrokenKeys::error))
+                });
+            }
+            !batch.entries.is_empty()
+        });
+    }
+}
+
+pub(super) struct Outbox {
+    config: Arc<Config>,
+    ledger: Arc<Ledger>,
+    pub is_open: bool,
+    /// By the name that the application uses.
+    pub topics: FxHashMap<SmolStr, Topic>,
+    pub budget: Budget,
+    /// Lanes with queued batches.
+    pub listed: VecDeque<LaneId>,
+    /// New topics whose routes have to be looked up.
+    pub unresolved: Vec<SmolStr>,
+    /// No deadline, queued or in flight, is before this.
+    pub next_expiry: Option<Instant>,
+    /// Whether the dispatcher has something new to consider.
+    pub has_news: bool,
+}
+
+impl Outbox {
+    pub fn new(config: Arc<Config>, ledger: Arc<Ledger>) -> Self {
+        Self {
+            config,
+            ledger,
+            is_open: true,
+            topics: FxHashMap::default(),
+            budget: Budget::default(),
+            listed: VecDeque::new(),
+            unresolved: Vec::new(),
+            next_expiry: None,
+            has_news: false,
+        }
+    }
+
+    #[inline]
+    pub fn accept(&mut self, mut entry: Entry, terms: Terms<'_>) -> Result<Ticket, Box<(Entry, Refusal)>> {
+        let refuse = |entry, refusal| Err(Box::new((entry, refusal)));
+        if !self.is_open {
+            return refuse(entry, Refusal::Closed);
+        }
+        let name = &entry.message.topic;
+        let topic = match self.topics.get_mut(name) {
+            Some(topic) => topic,
+            None => match Topic::new(name, &self.config) {
+                Err(error) => return refuse(entry, Refusal::Unplaced(Unplaced::Failed(error))),
+                Ok(topic) => {
+                    self.unresolved.push(name.clone());
+                    self.has_news = true;
+                    self.topics.entry(name.clone()).or_insert(topic)
+                }
+            },
+        };
+        topic.is_used = true;
+        let index = match topic.place(None, &entry.message, terms.choice, &self.config) {
+            Ok(index) => index,
+            Err(unplaced) => return refuse(entry, Refusal::Unplaced(unplaced)),
+        };
+        let (lane, tuning) = (&mut topic.lanes[index], &self.config.tuning);
+        if !self.budget.has_room(lane.load, entry.weight(), tuning) || (!terms.has_turn && lane.has_waiters())
+        {
+            return refuse(entry, Refusal::NoRoom(lane.turnstile.clone()));
+        }
+
+        self.budget.charge(&mut entry);
+        if self.next_expiry.is_none_or(|next| entry.deadline < next) {
+            self.next_expiry = Some(entry.deadline);
+            self.has_news = true;
+        }
+        if index != UNROUTED && !std::mem::replace(&mut lane.is_listed, true) {
+            self.listed.push_back(LaneId { topic: entry.message.topic.clone(), lane: index });
+        }
+        let (ticket, is_news) =
+            lane.push(entry, terms.may_batch && topic.may_batch, tuning, &self.ledger, terms.now);
+        self.has_news |= is_news;
+        Ok(ticket)
+    }
+
+    /// Moves the members of a batch that waited for `route` into their lanes. Each of `choices` is
+    /// what the member's selector said, if it has one.
+    pub fn reroute(
+        &mut self,
+        name: &SmolStr,
+        route: &Arc<Route>,
+        mut held: Batch,
+        choices: Vec<Option<Result<Choice, Error>>>,
+        broken: &mut BrokenKeys,
+    ) {
+        let Some(topic) = self.topics.get_mut(name) else { return };
+        let may_batch = topic.may_batch && (self.config.tuning.batching || held.slots_used > 1);
+        for (entry, choice) in std::mem::take(&mut held.entries).into_iter().zip(choices) {
+            let placed = match choice.transpose() {
+                _ if broken.holds_back(&entry) => Err(BrokenKeys::error()),
+                Err(error) => Err(error),
+                Ok(choice) => topic
+                    .place(Some(route), &entry.message, choice.as_ref(), &self.config)
+                    .map_err(|unplaced| match unplaced {
+                        Unplaced::Failed(error) => error,
+                        Unplaced::NeedsSelector(..) => unreachable!("the selector has been asked"),
+                    }),
+            };
+            match placed {
+                Ok(index) => {
+                    topic.lanes[UNROUTED].load.remove(entry.weight());
+                    let (slot, lane) = (entry.slot, &mut topic.lanes[index]);
+                    held.board.redirect(
+                        slot,
+                        lane.push(entry, may_batch, &self.config.tuning, &self.ledger, held.created).0,
+                    );
+                    if !std::mem::replace(&mut lane.is_listed, true) {
+                        self.listed.push_back(LaneId { topic: name.clone(), lane: index });
+                    }
+                }
+                Err(error) => {
+                    broken.add(&entry);
+                    self.budget.release(&mut topic.lanes[UNROUTED].load, &entry);
+                    held.board.fail(entry.slot, SendError::not_stored(entry.message, error));
+                }
+            }
+        }
+    }
+
+    /// Has the dispatcher consider a lane again, if anything is queued in it.
+    pub fn list(&mut self, id: &LaneId) {
+        if let Some(lane) = self.topics.get_mut(&id.topic).map(|topic| &mut topic.lanes[id.lane])
+            && !lane.queued.is_empty()
+            && !std::mem::replace(&mut lane.is_listed, true)
+        {
+            self.listed.push_back(id.clone());
+        }
+    }
+
+    /// Forgets a topic that has no route, and fails what waited for one.
+    pub fn abandon(&mut self, name: &str, error: &Error) {
+        let Some(mut topic) = self.topics.remove(name) else { return };
+        let Lane { queued, load, .. } = &mut topic.lanes[UNROUTED];
+        for batch in queued {
+            self.budget.fail_where(load, batch, Outcome::NotStored, &mut BrokenKeys::default(), |_, _| {
+                Some(error.clone())
+            });
+        }
+    }
+
+    /// Takes no more, and fails whatever is still queued.
+    pub fn close(&mut self) {
+        self.is_open = false;
+        self.topics.clear();
+        self.budget = Budget::default();
+    }
+}

@@ -1,0 +1,149 @@
+//! Decides whether a lane's first batch leaves now, and for which queue.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::batch::Batch;
+use super::lane::{Lane, Target, Tie};
+use super::link::Links;
+use super::spread::Spread;
+use crate::instance::Broker;
+use crate::message::Kind;
+use crate::{Error, ErrorKind, Queue};
+
+/// While a lane has this many requests with a broker, a batch that can still grow waits for a reply.
+const PARTIAL_BATCHES_IN_FLIGHT: usize = 1;
+/// It waits no longer than this, however slow the reply.
+const LONGEST_GATHERING: Duration = Duration::from_millis(5);
+/// How often a lane with no usable broker looks again.
+const RECHECK: Duration = Duration::from_millis(10);
+
+pub(super) enum Plan {
+    Go {
+        queue: Queue,
+        could_fail_over: bool,
+    },
+    /// Until a reply comes or, if given, this time.
+    Wait(Option<Instant>),
+    /// Until the lane's own request is answered.
+    Park,
+    Fail(Error),
+}
+
+/// How suitable a broker is for a batch, best first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Fitness {
+    Good,
+    /// Slow or failing of late, and so a last resort.
+    Poor,
+    /// Unreachable or, for a timer, of unknown version. A heartbeat will tell.
+    Unknown,
+    LacksTimers,
+}
+
+fn fitness(broker: &Broker, batch: &Batch) -> Fitness {
+    if batch.entries[0].message.kind() == Kind::Timed {
+        match broker.is_v5() {
+            Some(true) => {}
+            Some(false) => return Fitness::LacksTimers,
+            None => return Fitness::Unknown,
+        }
+    }
+    if broker.is_unreachable() {
+        Fitness::Unknown
+    } else if broker.is_healthy() && batch.history.avoid != Some(broker.index) {
+        Fitness::Good
+    } else {
+        Fitness::Poor
+    }
+}
+
+pub(super) fn plan(lane: &Lane, batch: &Batch, spread: &mut Spread, links: &mut Links, now: Instant) -> Plan {
+    let chosen = match &lane.target {
+        Target::Queue(_, Tie::Ordered) if lane.has_any_in_flight() => return Plan::Park,
+        Target::Queue(queue, Tie::Preferred) => {
+            Some(queue).filter(|queue| fitness(queue.host(), batch) == Fitness::Good)
+        }
+        Target::Queue(queue, _) => Some(queue),
+        Target::Any | Target::Unrouted => None,
+    };
+    let best = match chosen {
+        Some(queue) => fitness(queue.host(), batch),
+        None => {
+            spread.shares.iter().map(|share| fitness(&share.broker, batch)).min().unwrap_or(Fitness::Unknown)
+        }
+    };
+    match (best, batch.history.not_before.filter(|time| *time > now)) {
+        (Fitness::Unknown, _) => return Plan::Wait(Some(now + RECHECK)),
+        (Fitness::Poor, Some(time)) => return Plan::Wait(Some(time)),
+        (Fitness::LacksTimers, _) => {
+            let text =
+                "the broker is older than 5.0 and would deliver a timed message at once; use `delay_level`";
+            return Plan::Fail(Error::new(ErrorKind::Unsupported, text));
+        }
+        _ => {}
+    }
+
+    let mut has_room = |broker: &Broker| {
+        let link = links.get(broker.index);
+        link.window.has_room() && (link.stamp.is_some() || link.window.is_empty() || batch.entries.len() == 1)
+    };
+    let (share, broker) = match chosen {
+        Some(queue) if has_room(queue.host()) => (0, queue.host()),
+        Some(_) => return Plan::Wait(None),
+        None => {
+            // The broker with the least in flight, so that a silent one collects no more than the others.
+            let open = spread.shares.iter().enumerate();
+            let open =
+                open.filter(|(_, share)| fitness(&share.broker, batch) <= best && has_room(&share.broker));
+            match open.min_by_key(|(_, share)| (lane.in_flight_to(share.broker.index), share.turn())) {
+                Some((index, share)) => (index, &share.broker),
+                // An avoided broker comes back by the clock, with no reply to announce it.
+                None => return Plan::Wait(Some(now + RECHECK)),
+            }
+        }
+    };
+    let gathered_by = batch.created + LONGEST_GATHERING;
+    if batch.is_open && now < gathered_by && lane.in_flight_to(broker.index) >= PARTIAL_BATCHES_IN_FLIGHT {
+        return Plan::Wait(Some(gathered_by));
+    }
+    let is_free = !matches!(lane.target, Target::Queue(_, Tie::Pinned | Tie::Ordered));
+    let messages = if links.get(broker.index).stamp.is_some() { batch.entries.len() } else { 1 };
+    Plan::Go {
+        could_fail_over: is_free && spread.shares.len() > 1,
+        queue: chosen.cloned().unwrap_or_else(|| spread.take(share, messages)),
+    }
+}
+
+/// Why a batch has run out of time while queued, as far as can be told.
+pub(super) fn why_late(target: &Target, spread: &Spread, batch: &Batch) -> Error {
+    let down = |broker: &Broker| {
+        let place = broker
+            .master()
+            .map_or("with no master".to_owned(), |address| format!("at {}", address.escape_debug()));
+        broker
+            .is_unreachable()
+            .then(|| format!("broker {} {place} is unreachable", broker.name.escape_debug()))
+    };
+    let cause = match target {
+        Target::Unrouted => Some("the name servers had not given the topic's route".to_owned()),
+        Target::Queue(queue, Tie::Pinned | Tie::Ordered) => down(queue.host()),
+        _ if spread.shares.is_empty() => Some("the topic has no writable queue".to_owned()),
+        _ => spread
+            .shares
+            .iter()
+            .map(|share| down(&share.broker))
+            .collect::<Option<Vec<_>>>()
+            .map(|all| all.join(", ")),
+    };
+    match (&batch.history.last_error, cause) {
+        (Some(error), _) => error.recast(ErrorKind::Timeout, "the deadline passed; the last attempt"),
+        (None, cause) => {
+            let cause = cause
+                .as_deref()
+                .unwrap_or("it was still queued behind other sends; allow more time or fewer pending");
+            Error::new(ErrorKind::Timeout, format!("the deadline passed: {cause}"))
+        }
+    }
+}

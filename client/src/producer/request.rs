@@ -1,0 +1,144 @@
+//! Turns a batch into a send request, and reads what the reply says.
+
+use std::sync::Arc;
+
+use liftmq_remoting::protocol::batch::{BatchWriter, COPY_LIMIT, OVERHEAD};
+use liftmq_remoting::protocol::command::{Command, SendMessage};
+use liftmq_remoting::protocol::properties::{self, key};
+use liftmq_remoting::protocol::{FieldValue, Fields, Header, names, version};
+use liftmq_remoting::transport::{Priority, Request};
+
+use super::batch::{Batch, Entry};
+use super::builder::Config;
+use crate::Queue;
+use crate::message::Kind;
+
+const ID_PREFIX: &[u8] = b"UNIQ_KEY\x01";
+/// A broker that adds more than this to each message gets no batches: the room left beside a
+/// message's own properties would not hold it.
+const MAX_STAMP_SIZE: usize = 512;
+
+/// Where the order key has to be. Brokers do not mind, but a 5.x proxy takes a key in the header
+/// to mean FIFO, and refuses a request that does not match the topic's type.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum KeyInHeader {
+    /// Until a proxy objects.
+    SinglesOnly,
+    Always,
+    /// A lone message then goes as a batch of one.
+    Never,
+}
+
+/// The part of a request that is the same for all of a topic's sends, encoded once.
+pub(super) struct TopicHeader {
+    pub wire_name: String,
+    fields: Fields,
+    /// Ends the id's property, and adds those that every message gets.
+    properties_tail: String,
+}
+
+impl TopicHeader {
+    pub fn new(wire_name: String, config: &Config) -> Self {
+        let mut fields = Fields::default();
+        fields.push("a", &config.group);
+        fields.push("b", &wire_name);
+        fields.push("c", names::AUTO_CREATE_TOPIC);
+        i32::from(config.tuning.auto_create_queues.max(1)).push_to("d", &mut fields);
+        let mut properties_tail = char::from(properties::VALUE_END).to_string();
+        properties::set(&mut properties_tail, key::INSTANCE_ID, &config.settings.namespace.0);
+        Self { wire_name, fields, properties_tail }
+    }
+
+    #[inline]
+    fn properties<'a>(&'a self, entry: &'a Entry, stamp: &'a str) -> [&'a [u8]; 5] {
+        let id = entry.message.id.as_ref().map_or(&[][..], |id| id.as_bytes());
+        [
+            entry.message.properties.as_bytes(),
+            ID_PREFIX,
+            id,
+            self.properties_tail.as_bytes(),
+            stamp.as_bytes(),
+        ]
+    }
+}
+
+/// Everything beside the batch that its request is made from.
+pub(super) struct Envelope {
+    pub topic: Arc<TopicHeader>,
+    pub queue: Queue,
+    pub stamp: Option<Arc<str>>,
+    pub key_in_header: KeyInHeader,
+}
+
+impl Envelope {
+    pub fn is_batch_frame(&self, batch: &Batch) -> bool {
+        let first = &batch.entries[0].message;
+        batch.entries.len() > 1
+            || (self.key_in_header == KeyInHeader::Never
+                && first.order_hash.is_some()
+                && first.kind() == Kind::Plain)
+    }
+
+    pub fn request(&self, batch: &Batch, config: &Config, born_millis: i64) -> Request {
+        let first = &batch.entries[0];
+        let is_batch = self.is_batch_frame(batch);
+        let mut header = Header::new(if is_batch { SendMessage::CODE_BATCH } else { SendMessage::CODE });
+        let fields = &mut header.fields;
+        *fields = Fields::with_capacity(320 + first.message.properties.len());
+        fields.append(&self.topic.fields);
+        self.queue.id().push_to("e", fields);
+        let codec = config.tuning.codec.filter(|_| batch.is_compressed());
+        codec.map_or(0, |codec| codec.sys_flag()).push_to("f", fields);
+        born_millis.push_to("g", fields);
+        fields.push("n", &self.queue.host().name);
+
+        let body = if is_batch {
+            fields.push("h", "0");
+            fields.push("m", "true");
+            // Nothing else may go here: 4.9 copies it into every message, and a timer stalls 5.x.
+            if self.key_in_header == KeyInHeader::Always {
+                let mut only_key = String::new();
+                properties::set(
+                    &mut only_key,
+                    key::ORDER_KEY,
+                    first.message.get_order_key().unwrap_or_default(),
+                );
+                fields.push("i", &only_key);
+            }
+            self.batch_body(batch)
+        } else {
+            first.message.get_flag().push_to("h", fields);
+            fields.push_joined("i", &self.topic.properties(first, ""));
+            vec![first.wire_body().clone()]
+        };
+        Request { header, body, priority: Priority::Bulk }
+    }
+
+    fn batch_body(&self, batch: &Batch) -> Vec<bytes::Bytes> {
+        let stamp = self.stamp.as_deref().unwrap_or_default();
+        let copied = |entry: &Entry| {
+            let body = Some(entry.wire_body().len()).filter(|len| *len < COPY_LIMIT).unwrap_or(0);
+            OVERHEAD
+                + body
+                + self.topic.properties(entry, stamp).iter().map(|piece| piece.len()).sum::<usize>()
+        };
+        let mut writer = BatchWriter::with_capacity(batch.entries.iter().map(copied).sum());
+        for entry in &batch.entries {
+            writer.push(entry.message.get_flag(), entry.wire_body(), self.topic.properties(entry, stamp));
+        }
+        writer.finish()
+    }
+}
+
+/// What a batched message must carry to look like a single one, judging by a broker's reply.
+/// 5.x adds these to single sends only, and Java needs them to reply and to trace.
+pub(super) fn stamp(reply: &Header, cluster: &str) -> Option<Arc<str>> {
+    let mut stamp = String::new();
+    if reply.version >= version::V5_0_0 {
+        let field = |name| (name, reply.fields.get(name).unwrap_or_default());
+        for (name, value) in [(key::CLUSTER, cluster), field(key::REGION), field(key::TRACE_ON)] {
+            properties::set(&mut stamp, name, if properties::has_separator(value) { "" } else { value });
+        }
+    }
+    (stamp.len().max(cluster.len()) <= MAX_STAMP_SIZE).then(|| stamp.into())
+}

@@ -1,0 +1,113 @@
+//! What a failed attempt means, and what to do about it.
+
+use std::time::Duration;
+
+use liftmq_remoting::protocol::code;
+use liftmq_remoting::transport::CallError;
+
+use super::batch::History;
+use super::builder::Tuning;
+use crate::{Error, ErrorKind, clock};
+
+/// A share of the time left is never shorter than this, lest a sound broker be taken for a silent one.
+const SHORTEST_ATTEMPT: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Fault {
+    /// The request never reached the broker.
+    Unsent,
+    /// The request left, and nothing came back.
+    Unanswered,
+    Busy,
+    /// The broker is shutting down, and did not run the request.
+    GoingAway,
+    /// The broker failed, perhaps after storing.
+    Erred,
+    /// The broker stores nothing for now, as when its disk is full.
+    Unavailable,
+    /// The broker does not serve this topic or queue, so the route may be stale.
+    WrongPlace,
+    /// A proxy wants the order key in the header, or out of it.
+    WrongType,
+    /// Some message is not acceptable, or all together are too large.
+    Illegal,
+    Final,
+}
+
+impl Fault {
+    pub fn of(call: &CallError, error: &Error) -> Self {
+        let CallError::Refused { code, remark } = call else {
+            return match call {
+                CallError::QueueFull => Self::Busy,
+                CallError::TooLarge => Self::Illegal,
+                _ if call.may_have_run() => Self::Unanswered,
+                _ => Self::Unsent,
+            };
+        };
+        match (*code, error.kind()) {
+            _ if error.is_denial() => Self::Final,
+            (_, ErrorKind::Busy) => Self::Busy,
+            (code::MESSAGE_ILLEGAL, _) if remark.contains("TopicMessageType") => Self::WrongType,
+            (_, ErrorKind::InvalidMessage) => Self::Illegal,
+            (code::GO_AWAY, _) => Self::GoingAway,
+            (code::SYSTEM_ERROR, _) if remark.contains("is illegal") => Self::WrongPlace,
+            (code::SYSTEM_ERROR, _) => Self::Erred,
+            (code::SERVICE_NOT_AVAILABLE | code::NO_BUYER_ID | code::NOT_IN_CURRENT_UNIT, _) => {
+                Self::Unavailable
+            }
+            (
+                code::NO_PERMISSION
+                | code::TOPIC_NOT_EXIST
+                | code::INVALID_PARAMETER
+                | code::NOT_LEADER_FOR_QUEUE,
+                _,
+            ) => Self::WrongPlace,
+            _ => Self::Final,
+        }
+    }
+
+    pub fn is_ambiguous(self) -> bool {
+        matches!(self, Self::Unanswered | Self::Erred)
+    }
+
+    /// How long to keep other sends from a broker that has now failed `failures` times in a row.
+    pub fn avoidance(self, failures: u32) -> Option<Duration> {
+        let (first, longest) = match self {
+            Self::Busy | Self::GoingAway => (50, 2_000),
+            Self::Erred | Self::Unavailable => (200, 10_000),
+            Self::Unanswered => (2_000, 30_000),
+            _ => return None,
+        };
+        Some(clock::backoff(Duration::from_millis(first), Duration::from_millis(longest), failures))
+    }
+
+    /// Records the attempt, and returns the pause before another on the same broker, if one is allowed.
+    pub fn retry_after(self, history: &mut History, tuning: &Tuning) -> Option<Duration> {
+        history.setbacks += 1;
+        let is_allowed = match self {
+            Self::WrongType | Self::Illegal | Self::Final => false,
+            Self::GoingAway if history.setbacks == 1 => true,
+            Self::Unsent | Self::Busy => tuning.retries > 0,
+            _ => {
+                history.attempts += 1;
+                history.attempts <= tuning.retries && (tuning.retry_unknown || !self.is_ambiguous())
+            }
+        };
+        // A route takes a moment to refresh.
+        let first = Duration::from_millis(if self == Self::WrongPlace { 200 } else { 10 });
+        is_allowed.then(|| clock::backoff(first, Duration::from_millis(400), history.setbacks))
+    }
+}
+
+/// How long an attempt may take, if less than until its last deadline. Giving up early on the only
+/// broker that a batch can go to would just store it twice.
+pub(super) fn attempt_limit(
+    history: &History,
+    tuning: &Tuning,
+    could_fail_over: bool,
+    time_left: Duration,
+) -> Option<Duration> {
+    let retries_left = tuning.retries.saturating_sub(history.attempts);
+    let has_use = could_fail_over && retries_left > 0 && tuning.retry_unknown;
+    tuning.attempt_timeout.or(has_use.then(|| (time_left / (retries_left.min(2) + 1)).max(SHORTEST_ATTEMPT)))
+}

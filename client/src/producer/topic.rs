@@ -1,0 +1,137 @@
+//! One topic's part of the outbox: its route and its lanes.
+
+use std::sync::Arc;
+
+use liftmq_remoting::protocol::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
+use rustc_hash::FxHashMap;
+
+use super::builder::Config;
+use super::lane::{Lane, Target, Tie};
+use super::request::{KeyInHeader, TopicHeader};
+use super::selector::{self, QueueSelector};
+use super::spread::Spread;
+use crate::error::{Error, ErrorKind, Result};
+use crate::instance::Route;
+use crate::{Message, Queue};
+
+pub(super) const UNROUTED: usize = 0;
+const ANY: usize = 1;
+
+/// A selector's answer.
+pub(super) struct Choice {
+    pub queue: Queue,
+    pub may_fail_over: bool,
+}
+
+/// Why a message has no lane yet.
+pub(super) enum Unplaced {
+    /// The application's code has to run, and not under the outbox's lock.
+    NeedsSelector(Arc<dyn QueueSelector>, Arc<Route>),
+    Failed(Error),
+}
+
+pub(super) struct Topic {
+    pub header: Arc<TopicHeader>,
+    pub route: Option<Arc<Route>>,
+    /// Lanes are only added, so an index stays valid for as long as the topic.
+    pub lanes: Vec<Lane>,
+    pub spread: Spread,
+    pub may_batch: bool,
+    pub key_in_header: KeyInHeader,
+    /// Cleared by each sweep for idle topics, and set by each send.
+    pub is_used: bool,
+    queues: FxHashMap<Queue, QueueLanes>,
+}
+
+struct QueueLanes {
+    /// The queue as the current route has it, if that lists it.
+    writable: Option<Queue>,
+    by_tie: [Option<usize>; 3],
+}
+
+impl Topic {
+    pub fn new(name: &str, config: &Config) -> Result<Self> {
+        let wire_name = config.settings.namespace.topic(name)?;
+        Ok(Self {
+            may_batch: !wire_name.starts_with(RETRY_PREFIX) && !wire_name.starts_with(DEAD_LETTER_PREFIX),
+            header: Arc::new(TopicHeader::new(wire_name, config)),
+            route: None,
+            lanes: vec![Lane::new(Target::Unrouted), Lane::new(Target::Any)],
+            spread: Spread::default(),
+            key_in_header: KeyInHeader::SinglesOnly,
+            is_used: true,
+            queues: FxHashMap::default(),
+        })
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.lanes
+            .iter()
+            .all(|lane| lane.load.messages == 0 && !lane.has_any_in_flight() && !lane.has_waiters())
+    }
+
+    /// Adopts a route's queues. Messages take them only once `route` is set too.
+    pub fn link(&mut self, route: &Route) {
+        self.spread = Spread::new(&route.writable, rand::random::<u32>() as usize);
+        self.queues.values_mut().for_each(|lanes| lanes.writable = None);
+        for queue in &route.writable {
+            let lanes =
+                self.queues.entry(queue.clone()).or_insert(QueueLanes { writable: None, by_tie: [None; 3] });
+            lanes.writable = Some(queue.clone());
+            // A static topic's queue keeps its name when it moves to another broker.
+            for index in lanes.by_tie.into_iter().flatten() {
+                if let Target::Queue(linked, _) = &mut self.lanes[index].target {
+                    *linked = queue.clone();
+                }
+            }
+        }
+    }
+
+    /// The lane for a message. `route` stands in for the topic's own while held messages are placed.
+    #[inline]
+    pub fn place(
+        &mut self,
+        route: Option<&Arc<Route>>,
+        message: &Message,
+        choice: Option<&Choice>,
+        config: &Config,
+    ) -> Result<usize, Unplaced> {
+        let Some(route) = route.or(self.route.as_ref()) else { return Ok(UNROUTED) };
+        if route.writable.is_empty() {
+            return Err(no_route("it has no writable queue: it is read-only, or no master is up".into()));
+        }
+        let given = message.options.as_ref().and_then(|options| options.queue.as_ref());
+        let (queue, may_fail_over) = if let Some(queue) = given {
+            (queue, false)
+        } else if let Some(choice) = choice {
+            (&choice.queue, choice.may_fail_over)
+        } else if let Some(selector) = selector::for_message(message, &config.tuning) {
+            return Err(Unplaced::NeedsSelector(selector.clone(), route.clone()));
+        } else if let Some(hash) = message.order_hash {
+            (&route.writable[selector::by_hash(hash, route.writable.len())], false)
+        } else {
+            return Ok(ANY);
+        };
+
+        let tie = match (message.order_hash, may_fail_over) {
+            (Some(_), _) => Tie::Ordered,
+            (None, false) => Tie::Pinned,
+            (None, true) => Tie::Preferred,
+        };
+        let Some(QueueLanes { writable: Some(linked), by_tie }) = self.queues.get_mut(queue) else {
+            return Err(no_route(format!(
+                "{queue} is not among its {} writable queues",
+                route.writable.len()
+            )));
+        };
+        Ok(*by_tie[tie as usize].get_or_insert_with(|| {
+            self.lanes.push(Lane::new(Target::Queue(linked.clone(), tie)));
+            self.lanes.len() - 1
+        }))
+    }
+}
+
+#[cold]
+fn no_route(why: String) -> Unplaced {
+    Unplaced::Failed(Error::new(ErrorKind::NoRoute, why))
+}

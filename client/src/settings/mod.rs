@@ -1,0 +1,153 @@
+//! Connection settings. Services whose settings are equal share one instance.
+
+#[macro_use]
+mod builder;
+mod credentials;
+mod resolver;
+#[cfg(feature = "tls")]
+mod tls;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) use credentials::Identity;
+pub use credentials::{Credentials, CredentialsProvider};
+use liftmq_remoting::protocol::{Encoding, names};
+use liftmq_remoting::transport::Address;
+pub use resolver::{Lookup, NameServerSource, Resolver};
+#[cfg(feature = "tls")]
+pub use tls::Tls;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::name::Namespace;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Settings {
+    /// The [`Client`](crate::Client) that these came from, or 0.
+    pub owner: u64,
+    pub name_servers: Vec<String>,
+    pub name_server_source: Option<ByPointer<dyn NameServerSource>>,
+    pub resolver: Option<ByPointer<dyn Resolver>>,
+    pub address_map: BTreeMap<String, String>,
+    pub identity: Option<Identity>,
+    #[cfg(feature = "tls")]
+    pub tls: Option<Tls>,
+    pub namespace: Namespace,
+    pub namespace_v2: String,
+    pub zone: String,
+    pub client_name: String,
+    pub encoding: Encoding,
+    pub request_timeout: Duration,
+    pub heartbeat_interval: Duration,
+    pub route_refresh_interval: Duration,
+    pub rebalance_interval: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            owner: 0,
+            name_servers: Vec::new(),
+            name_server_source: None,
+            resolver: None,
+            address_map: BTreeMap::new(),
+            identity: None,
+            #[cfg(feature = "tls")]
+            tls: None,
+            namespace: Namespace::default(),
+            namespace_v2: String::new(),
+            zone: String::new(),
+            client_name: String::new(),
+            encoding: Encoding::Binary,
+            request_timeout: Duration::from_secs(3),
+            heartbeat_interval: Duration::from_secs(30),
+            route_refresh_interval: Duration::from_secs(30),
+            rebalance_interval: Duration::from_secs(20),
+        }
+    }
+}
+
+impl Settings {
+    pub fn add_name_servers(&mut self, list: &str) {
+        let addresses = list.split([';', ',']).map(str::trim).filter(|address| !address.is_empty());
+        self.name_servers.extend(addresses.map(str::to_owned));
+    }
+
+    /// Fills in what the environment provides, and refuses what cannot work.
+    pub fn checked(mut self) -> Result<Self> {
+        if self.name_servers.is_empty() && self.name_server_source.is_none() {
+            self.add_name_servers(&std::env::var("NAMESRV_ADDR").unwrap_or_default());
+            if self.name_servers.is_empty() {
+                let text = "no name server is set; call `name_server` on the builder, or set NAMESRV_ADDR";
+                return Err(Error::new(ErrorKind::NoNameServer, text));
+            }
+        }
+        // Their order means nothing, so it must not keep two services from sharing an instance.
+        self.name_servers.sort();
+        self.name_servers.dedup();
+        for address in
+            self.name_servers.iter().chain(self.address_map.iter().flat_map(|(from, to)| [from, to]))
+        {
+            address.parse::<Address>().map_err(|error| Error::invalid(error.to_string()))?;
+        }
+        let namespace = &self.namespace.0;
+        if let Some(character) =
+            names::illegal_character(namespace).or(namespace.contains('%').then_some('%'))
+        {
+            return Err(Error::invalid(format!(
+                "the namespace {namespace:?} holds {character:?}; use only ASCII letters, digits and | _ -"
+            )));
+        }
+        if !self.client_name.bytes().all(|byte| byte.is_ascii_graphic()) {
+            // Java and Go sort client ids differently beyond ASCII.
+            return Err(Error::invalid(format!(
+                "the client name {:?} is not visible ASCII",
+                self.client_name
+            )));
+        }
+        if let Some(Identity::Fixed(credentials)) = &self.identity {
+            credentials.check()?;
+        }
+        #[cfg(feature = "tls")]
+        if let Some(tls) = &self.tls {
+            tls.client()?;
+        }
+        positive("request_timeout", self.request_timeout)?;
+        positive("heartbeat_interval", self.heartbeat_interval)?;
+        positive("route_refresh_interval", self.route_refresh_interval)?;
+        positive("rebalance_interval", self.rebalance_interval)?;
+        Ok(self)
+    }
+}
+
+/// Refuses a setting of zero.
+pub(crate) fn positive<T: Default + PartialEq>(setting: &str, value: T) -> Result<()> {
+    if value == T::default() {
+        Err(Error::invalid(format!("`{setting}` must be more than zero")))
+    } else {
+        Ok(())
+    }
+}
+
+/// The application's code, which is equal only to itself.
+pub(crate) struct ByPointer<T: ?Sized>(pub Arc<T>);
+
+impl<T: ?Sized> Clone for ByPointer<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: ?Sized> PartialEq for ByPointer<T> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl<T: ?Sized> fmt::Debug for ByPointer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:p}", Arc::as_ptr(&self.0).cast::<()>())
+    }
+}
