@@ -38,6 +38,8 @@ pub(super) enum Target {
 pub(super) struct Load {
     pub messages: usize,
     pub bytes: usize,
+    /// In a lane's load, the index of the one broker that can end it.
+    pub broker: Option<usize>,
 }
 
 impl Load {
@@ -71,10 +73,14 @@ pub(super) struct Lane {
 
 impl Lane {
     pub fn new(target: Target) -> Self {
+        let broker = match &target {
+            Target::Queue(queue, Tie::Pinned | Tie::Ordered) => Some(queue.host().index),
+            _ => None,
+        };
         Self {
             target,
             queued: VecDeque::new(),
-            load: Load::default(),
+            load: Load { broker, ..Load::default() },
             in_flight: Vec::new(),
             is_listed: false,
             turnstile: Arc::default(),

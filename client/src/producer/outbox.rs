@@ -17,6 +17,9 @@ use super::{Outcome, SendError, plan};
 use crate::Error;
 use crate::instance::Route;
 
+/// The lanes tied to one broker may together hold this many times what remains free.
+const BROKER_SHARE: usize = 4;
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct LaneId {
     pub topic: SmolStr,
@@ -43,18 +46,35 @@ pub(super) enum Refusal {
 #[derive(Default)]
 pub(super) struct Budget {
     pub load: Load,
+    /// The part of it that cannot fail over, by broker index.
+    tied: Vec<Load>,
     /// The same messages, counted by the flush that they precede. The last count is the open one.
     epochs: VecDeque<usize>,
     first_epoch: u32,
 }
 
 impl Budget {
-    /// A lane may hold no more than remains free, so that no number of stuck ones can take it all.
+    /// A lane may hold no more than remains free, so that a stuck one leaves room. That alone would
+    /// let the many lanes of a stuck broker halve the rest until nothing is left.
     #[inline]
     fn has_room(&self, lane: Load, bytes: usize, tuning: &Tuning) -> bool {
+        let tied = lane.broker.and_then(|broker| self.tied.get(broker)).copied().unwrap_or_default();
+        let spare_messages = lane.messages.max(tied.messages / BROKER_SHARE);
+        let spare_bytes = lane.bytes.max(tied.bytes / BROKER_SHARE);
         self.load.messages == 0
-            || (self.load.messages + lane.messages < tuning.max_pending_messages
-                && self.load.bytes + lane.bytes + bytes <= tuning.max_pending_bytes)
+            || (self.load.messages + spare_messages < tuning.max_pending_messages
+                && self.load.bytes + spare_bytes + bytes <= tuning.max_pending_bytes)
+    }
+
+    /// Notes that `entry` is joining the lane with this load.
+    #[inline]
+    fn tie(&mut self, lane: Load, entry: &Entry) {
+        if let Some(broker) = lane.broker {
+            if broker >= self.tied.len() {
+                self.tied.resize(broker + 1, Load::default());
+            }
+            self.tied[broker].add(entry.weight());
+        }
     }
 
     #[inline]
@@ -72,6 +92,9 @@ impl Budget {
         let bytes = entry.weight();
         lane.remove(bytes);
         self.load.remove(bytes);
+        if let Some(broker) = lane.broker {
+            self.tied[broker].remove(bytes);
+        }
         self.epochs[entry.epoch.wrapping_sub(self.first_epoch) as usize] -= 1;
     }
 
@@ -193,6 +216,7 @@ impl Outbox {
         }
 
         self.budget.charge(&mut entry);
+        self.budget.tie(lane.load, &entry);
         if self.next_expiry.is_none_or(|next| entry.deadline < next) {
             self.next_expiry = Some(entry.deadline);
             self.has_news = true;
@@ -233,6 +257,7 @@ impl Outbox {
                 Ok(index) => {
                     topic.lanes[UNROUTED].load.remove(entry.weight());
                     let (slot, lane) = (entry.slot, &mut topic.lanes[index]);
+                    self.budget.tie(lane.load, &entry);
                     held.board.redirect(
                         slot,
                         lane.push(entry, may_batch, &self.config.tuning, &self.ledger, held.created).0,
