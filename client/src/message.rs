@@ -44,6 +44,8 @@ pub(crate) struct Options {
     pub kind: Kind,
     pub flag: i32,
     pub timeout: Option<Duration>,
+    /// What the coming send has already used of its time-out.
+    pub waited: Duration,
     pub queue: Option<Queue>,
     pub selector: Option<Arc<dyn QueueSelector>>,
     /// The first bad input to a setter.

@@ -19,14 +19,18 @@ impl Producer {
     /// Waits for the callback's place before the message is accepted, and charges the wait to its time-out.
     pub async fn reserve_callback(
         &self,
-        message: Message,
+        mut message: Message,
     ) -> Result<(mpsc::Permit<'_, Job>, Message), SendError> {
         if let Ok(permit) = self.callbacks.try_reserve() {
             return Ok((permit, message));
         }
-        let deadline = clock::deadline(self.timeout_of(&message));
+        let began = tokio::time::Instant::now();
+        let deadline = clock::after(began, self.timeout_of(&message));
         match tokio::time::timeout_at(deadline, self.callbacks.reserve()).await {
-            Ok(Ok(permit)) => Ok((permit, message.timeout(deadline - tokio::time::Instant::now()))),
+            Ok(Ok(permit)) => {
+                message.options_mut().waited = began.elapsed();
+                Ok((permit, message))
+            }
             Ok(Err(_)) => Err(SendError::not_stored(
                 message,
                 Error::new(ErrorKind::WrongState, "the producer has shut down"),

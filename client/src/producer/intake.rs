@@ -159,7 +159,11 @@ impl Producer {
             .and_then(|codec| codec.compress(&message.body).ok())
             .filter(|packed| packed.len() < body_len);
         let packed = packed.map(|packed| Box::new(packed.into_boxed_slice().into()));
-        let deadline = clock::after(now, self.timeout_of(&message));
+        let waited = message
+            .options
+            .as_mut()
+            .map_or_else(Default::default, |options| std::mem::take(&mut options.waited));
+        let deadline = clock::after(now, self.timeout_of(&message).saturating_sub(waited));
         Ok(Entry { message, packed, deadline, epoch: 0, slot: 0, doomed: false })
     }
 
