@@ -1,6 +1,6 @@
 //! The harness of the behaviour suites. `README.md` shows how to write a test with it.
 //!
-//! It reaches clusters through `liftmq-remoting` alone, so that the client is never its own
+//! It observes clusters through `liftmq-remoting` alone, so that the client is never its own
 //! witness. Its functions panic on failure, as assertions do.
 
 mod cluster;
@@ -11,6 +11,7 @@ mod observer;
 mod own;
 mod peer;
 mod process;
+pub mod producing;
 mod runner;
 mod wait;
 

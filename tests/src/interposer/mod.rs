@@ -76,6 +76,10 @@ impl Interposer {
         self.name_servers.iter().map(Server::address).collect::<Vec<_>>().join(";")
     }
 
+    pub(crate) fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
     /// The front of the first name server.
     pub fn name_server(&self) -> Server {
         self.name_servers[0].clone()
