@@ -132,7 +132,8 @@ impl MockCluster {
         self.masters.iter().for_each(|master| master.broker.lock().run_due());
     }
 
-    /// Shows `hook` every request to or from any server, and applies the fault that it returns.
+    /// Shows `hook` every [`Request`] on any server, and applies the fault that it returns, however
+    /// that is narrowed.
     ///
     /// It replaces the previous hook, and comes before [injected](MockServer::inject) faults. It
     /// runs inside the server, so it must not block or call the cluster's methods.

@@ -74,6 +74,9 @@ impl State {
         self.groups.remove(&request.group);
         if request.clean_offsets {
             self.offsets.delete_group(&request.group);
+        } else {
+            // 5.5.0 looks the group up afterwards, which creates it again with default settings.
+            drop(self.group(&request.group));
         }
         Ok(())
     }

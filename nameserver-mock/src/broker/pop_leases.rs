@@ -176,15 +176,13 @@ impl State {
                 reconsume_times: record.reconsume_times().saturating_add(1),
                 ..Draft::copy_of(&record)
             };
+            draft.set("ORIGIN_GROUP", group);
             if draft.get(FIRST_POP_TIME).is_none() {
                 draft.set(FIRST_POP_TIME, lease.pop_time);
             }
             // Not registered: this topic has no route.
             self.topics.entry(draft.topic.clone()).or_insert_with(|| TopicConfig::open(1));
-            // Properties that were nearly full go back as they were, rather than lose the message.
-            if self.put_now(&draft).is_err() {
-                drop(self.put_now(&Draft { properties: Draft::copy_of(&record).properties, ..draft }));
-            }
+            self.put_again(draft, &record);
         }
     }
 }

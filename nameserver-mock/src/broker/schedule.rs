@@ -86,11 +86,13 @@ impl State {
                 return self.wake_at(due);
             }
             self.schedule.pop_first();
-            if let Some(draft) = self.store.at(log_offset).and_then(|entry| Draft::unparked(&entry.record()))
-            {
-                // It is no larger than when it was parked, so it cannot be refused.
-                drop(self.put_now(&draft));
+            let Some(parked) = self.store.at(log_offset).map(|entry| entry.record()) else { continue };
+            let Some(mut draft) = Draft::unparked(&parked) else { continue };
+            if parked.topic() == TIMER_TOPIC {
+                draft.set("TIMER_ENQUEUE_MS", parked.store_timestamp());
+                draft.set("TIMER_DEQUEUE_MS", self.now);
             }
+            self.put_again(draft, &parked);
         }
     }
 }

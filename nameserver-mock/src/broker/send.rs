@@ -202,6 +202,15 @@ impl State {
         Ok(self.append(draft, &[self.parts(draft)]))
     }
 
+    /// Stores a copy that nobody waits for. If the broker's additions overfill its properties, it
+    /// goes without them rather than being lost.
+    pub(super) fn put_again(&mut self, mut copy: Draft, original: &Record) {
+        if copy.properties.len() > properties::MAX_SIZE {
+            copy.properties = Draft::copy_of(original).properties;
+        }
+        drop(self.put_now(&copy));
+    }
+
     fn put_batch(&mut self, header: &Draft) -> Answer<Placed> {
         if header.topic.starts_with(names::RETRY_PREFIX) {
             return Err(illegal(format!("batch request does not support retry group {}", header.topic)));

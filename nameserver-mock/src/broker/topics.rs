@@ -83,7 +83,7 @@ fn check_not_system(topic: &str) -> Answer {
     }
 }
 
-pub(super) fn no_topic(topic: &str) -> Refusal {
+fn no_topic(topic: &str) -> Refusal {
     Refusal::new(code::TOPIC_NOT_EXIST, format!("topic[{topic}] not exist, apply first please!"))
 }
 

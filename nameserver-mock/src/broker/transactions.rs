@@ -84,7 +84,8 @@ impl State {
         if request.decision == sys_flag::TRANSACTION_COMMIT {
             draft.sys_flag |= sys_flag::TRANSACTION_COMMIT;
             draft.prepared_offset = request.commit_log_offset;
-            draft.set(key::WAIT, false);
+            draft.set(key::REAL_TOPIC, "");
+            draft.set(key::REAL_QUEUE_ID, "");
             self.put(&mut draft)?;
         }
         self.open_transactions.remove(&request.commit_log_offset);

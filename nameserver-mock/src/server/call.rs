@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use liftmq_remoting::protocol::command::Wire;
-use liftmq_remoting::protocol::{DecodeError, Encoding, Frame, Header, code, fastjson, version};
+use liftmq_remoting::protocol::{
+    DecodeError, Encoding, Frame, Header, MAX_FRAME_SIZE, code, fastjson, version,
+};
 use liftmq_remoting::transport::{CallError, Connection};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -187,6 +189,11 @@ impl Call {
             return;
         }
         stamp(&mut response.header);
+        if response.header.size_bound() + response.body.len() > MAX_FRAME_SIZE {
+            return self.refuse(Refusal::system(format!(
+                "the reply exceeds the frame limit of {MAX_FRAME_SIZE} bytes"
+            )));
+        }
         let Self { peer, opaque, .. } = self;
         let (link, opaque) = (&peer.link, *opaque);
         match self.fault {

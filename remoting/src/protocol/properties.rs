@@ -78,6 +78,7 @@ pub fn is_system(name: &str) -> bool {
                 | "MAX_RECONSUME_TIMES"
                 | "MIN_OFFSET"
                 | "MQ2_FLAG"
+                | "ORIGIN_GROUP"
                 | "POP_CK_OFFSET"
                 | "PUSH_REPLY_TIME"
                 | "RECONSUME_TIME"

@@ -2,4 +2,12 @@
 
 mod harness;
 mod interop;
+mod mock_peers;
 mod producer;
+mod wire;
+mod wire_admin;
+mod wire_group;
+mod wire_pop;
+mod wire_pull;
+mod wire_send;
+mod wire_special;
