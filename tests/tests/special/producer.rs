@@ -18,6 +18,8 @@ behaviour!([mock, apache] within 400:
     the_first_of_three_brokers_never_answers,
 );
 
+behaviour!([apache] within 400: a_strict_broker_gets_what_it_can_take, a_master_with_no_replica_does_not_confirm);
+
 /// Senders that stop at the first failure.
 struct Traffic {
     senders: JoinSet<()>,
@@ -158,4 +160,36 @@ async fn the_first_of_three_brokers_never_answers(setup: Setup) {
         .await;
     let stored = stored_after_warm_up(&cluster, &topic).await;
     assert_eq!(stored.iter().map(Stored::id).collect::<Vec<_>>(), [moved.id()]);
+}
+
+async fn a_strict_broker_gets_what_it_can_take(setup: Setup) {
+    let long_name = format!("brokerClusterName={}", "c".repeat(100));
+    let cluster = setup
+        .apache_broker(["maxMessageSize=65536", "autoCreateTopicEnable=false", &long_name])
+        .start()
+        .await;
+    let (topic, producer) = (cluster.topic(1).await, started(cluster.producer()).await);
+    let missing = producer.send(Message::new("missing", "x")).await.unwrap_err();
+    assert_eq!((missing.kind(), missing.outcome()), (ErrorKind::NoRoute, Outcome::NotStored));
+
+    // A default batch is eight times what this broker takes.
+    let mut messages = vec![Message::new(&topic, noise(1000)); 2000];
+    messages.extend(vec![Message::new(&topic, "x").property("pad", "p".repeat(30_700)); 4]);
+    messages.insert(1000, Message::new(&topic, noise(200_000)));
+    let mut results = producer.send_batch(messages).await;
+    let oversized = results.remove(1000).unwrap_err();
+    assert_eq!((oversized.kind(), oversized.outcome()), (ErrorKind::InvalidMessage, Outcome::NotStored));
+    results.into_iter().for_each(|result| drop(result.unwrap()));
+    assert_eq!(cluster.stored(&topic).await.len(), 2004);
+}
+
+async fn a_master_with_no_replica_does_not_confirm(setup: Setup) {
+    let settings = ["brokerRole=SYNC_MASTER", "totalReplicas=2", "inSyncReplicas=2"];
+    let cluster = setup.apache_broker(settings).start().await;
+    let (topic, producer) = (cluster.topic(1).await, started(cluster.producer()).await);
+    for result in producer.send_batch(numbered(&topic, 0..3)).await {
+        let error = result.unwrap_err();
+        assert_eq!(error.outcome(), Outcome::Unconfirmed, "{error}");
+    }
+    assert_eq!(cluster.await_stored(&topic, 3).await.len(), 3);
 }

@@ -3,6 +3,7 @@
 mod back_pressure;
 mod bad_input;
 mod batches;
+mod chaos;
 mod deadlines;
 mod failover;
 mod instance;
