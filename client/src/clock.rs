@@ -16,8 +16,13 @@ pub(crate) fn epoch_millis(time: SystemTime) -> i64 {
     time.duration_since(UNIX_EPOCH).map_or(0, millis)
 }
 
+/// Rounds down, as the broker's own timestamps do.
+pub(crate) fn whole_millis(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(i64::MAX))
+}
+
 pub(crate) fn now_millis() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as i64)
+    whole_millis(SystemTime::now())
 }
 
 #[inline]

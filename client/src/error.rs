@@ -47,6 +47,8 @@ pub enum ErrorKind {
     EarlierSendFailed,
     /// Sends failed whose results nobody was waiting for.
     UnwatchedFailures,
+    /// The group's live members subscribe to something else.
+    SubscriptionMismatch,
     /// The server refused for another reason; see [`Error::code`].
     Refused,
     /// Bytes from a server or a file could not be decoded.

@@ -15,7 +15,6 @@
 //! Everything runs on the caller's tokio runtime.
 
 #![warn(missing_docs)]
-#![allow(dead_code)]
 
 #[macro_use]
 mod settings;
@@ -23,6 +22,7 @@ mod settings;
 mod admin;
 mod client;
 mod clock;
+mod consumer;
 mod error;
 mod event;
 mod health;
@@ -37,6 +37,10 @@ mod queue;
 
 pub use admin::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};
+pub use consumer::{
+    Allocator, Filter, PopConsumer, PopConsumerBuilder, Popped, PullConsumer, PullConsumerBuilder, Pulled,
+    PushConsumer, PushConsumerBuilder, Received, Reject, SeekTo, StartFrom, allocate,
+};
 pub use error::{BoxError, Error, ErrorKind};
 pub use event::Event;
 pub use health::Health;

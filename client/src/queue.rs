@@ -1,3 +1,4 @@
+use std::borrow::Borrow;
 use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -22,8 +23,9 @@ pub(crate) struct Site {
     pub wire_topic: SmolStr,
     /// The broker's name or, for a static topic, the name of its scope.
     pub name: SmolStr,
-    /// Absent from a queue that the application made up.
-    pub broker: Option<Arc<Broker>>,
+    /// Absent from a queue that the application made up. Behind `dyn`, or clippy would see the
+    /// broker's changing health and warn every application that uses a queue as a map's key.
+    pub broker: Option<Box<dyn Borrow<Arc<Broker>> + Send + Sync>>,
 }
 
 impl Queue {
@@ -58,12 +60,17 @@ impl Queue {
 
     /// False while the queue's broker is unreachable, or is being avoided as slow or failing.
     pub fn is_healthy(&self) -> bool {
-        self.site.broker.as_ref().is_none_or(|broker| broker.is_healthy())
+        self.site.broker.is_none() || self.host().is_healthy()
     }
 
     /// The broker behind a queue that came from a route.
     pub(crate) fn host(&self) -> &Arc<Broker> {
-        self.site.broker.as_ref().expect("queues are looked up in a route before they are used")
+        self.site.broker.as_deref().expect("queues are looked up in a route before they are used").borrow()
+    }
+
+    /// The topic, queue id and broker name, as requests carry them.
+    pub(crate) fn wire_parts(&self) -> (String, i32, String) {
+        (self.site.wire_topic.to_string(), self.id as i32, self.host().name.to_string())
     }
 
     pub(crate) fn to_wire(&self) -> MessageQueue {

@@ -76,6 +76,15 @@ impl Broker {
             .ok_or_else(|| Error::new(ErrorKind::Connection, format!("broker {} has no master", self.name)))
     }
 
+    /// The server to read from: the master or, while that is away, a replica.
+    pub fn reader(&self) -> Result<Arc<str>> {
+        let replica = || self.addresses().into_iter().find(|(id, _)| *id != MASTER_ID);
+        self.is_unreachable()
+            .then(replica)
+            .flatten()
+            .map_or_else(|| self.require_master(), |(_, address)| Ok(address))
+    }
+
     /// The master, if there is one, and then the replicas, by id.
     pub fn addresses(&self) -> Vec<(i64, Arc<str>)> {
         self.place.lock().addresses.iter().map(|(id, address)| (*id, address.clone())).collect()

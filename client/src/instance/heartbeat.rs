@@ -83,7 +83,7 @@ impl Instance {
     pub async fn announce_to(&self, brokers: &[Arc<Broker>]) -> Result<()> {
         let mut announcing = FuturesUnordered::new();
         for broker in brokers {
-            if let Some((_, address)) = broker.addresses().into_iter().next() {
+            if let Ok(address) = broker.reader() {
                 announcing.push(async move { self.announce(broker, &address).await });
             }
         }
@@ -111,7 +111,8 @@ impl Instance {
         self.heartbeats.failing.lock().contains(address)
     }
 
-    pub(super) async fn unregister(&self, role: &Role, deadline: Instant) {
+    /// Leaves the group on every broker, unless a member here is still in it.
+    pub async fn unregister(&self, role: &Role, deadline: Instant) {
         let mut request = Unregister { client_id: self.client_id.clone(), ..Unregister::default() };
         match role {
             Role::Producer(group) => request.producer_group.clone_from(group),
@@ -119,14 +120,18 @@ impl Instance {
             Role::Guest => return,
         }
         let servers: Vec<_> = self.heartbeats.servers.lock().values().cloned().collect();
+        let is_consumer = matches!(role, Role::Consumer(_));
         let leave = |server: Arc<Server>| {
             let request = Unregister { broker_name: server.broker.name.to_string(), ..request.clone() };
             async move {
                 let _turn = server.turn.lock().await;
                 if let Some(connection) = self.pool.existing(&server.address)
-                    && self.members_in(role).is_empty()
+                    && self
+                        .members_in(role)
+                        .iter()
+                        .all(|member| is_consumer && member.consumer_data().is_none())
                 {
-                    let mut guard = CloseUnlessDone(matches!(role, Role::Consumer(_)).then_some(connection));
+                    let mut guard = CloseUnlessDone(is_consumer.then_some(connection));
                     if self.call(&server.address, &request).await.is_ok() {
                         guard.0 = None;
                     }

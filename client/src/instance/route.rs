@@ -39,7 +39,7 @@ impl Route {
                 return Err(Error::new(ErrorKind::Corrupt, text));
             }
             let (topic, wire_topic, name) = (topic.clone(), wire_topic.into(), name.into());
-            let site = Arc::new(Site { topic, wire_topic, name, broker: Some(broker.clone()) });
+            let site = Arc::new(Site { topic, wire_topic, name, broker: Some(Box::new(broker.clone())) });
             list.extend(ids.filter_map(|id| Some(Queue { site: site.clone(), id: id.try_into().ok()? })));
             Ok(())
         };
@@ -74,6 +74,15 @@ impl Route {
             }
         }
         Ok(Self { raw, writable, readable, brokers })
+    }
+
+    pub fn find_readable(&self, queue: &Queue) -> Option<&Queue> {
+        self.readable.binary_search(queue).ok().map(|index| &self.readable[index])
+    }
+
+    pub fn require_readable(&self, queue: &Queue) -> Result<Queue> {
+        let missing = || format!("{queue} is not among its topic's {} readable queues", self.readable.len());
+        self.find_readable(queue).cloned().ok_or_else(|| Error::new(ErrorKind::NoRoute, missing()))
     }
 }
 

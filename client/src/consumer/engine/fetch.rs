@@ -1,0 +1,315 @@
+//! Pulls one queue ahead of its consumer.
+//!
+//! A broker returns some 32 messages a pull. While a queue has a backlog and replies are of a steady
+//! length, the next ranges are pulled at the same time, and used in order.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
+use liftmq_remoting::protocol::code;
+use liftmq_remoting::protocol::command::{MASTER_ID, Pull, PullReply, pull_flag};
+use liftmq_remoting::transport::BoxFuture;
+use tokio::time::Instant;
+
+use super::inbox::{Inbox, PREFETCH};
+use super::{Engine, TrackId};
+use crate::consumer::filter::Subscription;
+use crate::consumer::page::{Decoded, Decoder, Page, Run};
+use crate::error::{Error, ErrorKind, Result};
+use crate::{Event, Queue, clock};
+
+const MOST_PER_PULL: usize = 256;
+const MOST_PULLS_IN_FLIGHT: usize = 8;
+/// A broker's default cap, as the guess at a reply before there has been one.
+const USUAL_REPLY_SIZE: usize = 256 * 1024;
+/// 5.x announces an offset reset only when a held pull ends, so holds are short, unless there are
+/// so many queues that renewing them would cost.
+const HOLD: Duration = Duration::from_secs(2);
+const HOLD_FOR_MANY: (usize, Duration) = (128, Duration::from_secs(15));
+/// A broker looks for expired holds only this often.
+const HOLD_CHECK: Duration = Duration::from_secs(5);
+const FIRST_BACKOFF: Duration = Duration::from_millis(50);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
+/// How long the broker's advice to read from a replica is ignored after that has failed.
+const DISTRUST_REPLICA: Duration = Duration::from_secs(30);
+
+pub(super) struct Fetched {
+    start: u64,
+    reserved: usize,
+    subscription: Arc<Subscription>,
+    is_from_master: bool,
+    /// When a long poll left.
+    held_since: Option<Instant>,
+    result: Result<PullReply>,
+}
+
+pub(super) struct Fetcher {
+    engine: Arc<Engine>,
+    id: TrackId,
+    run: Arc<Run>,
+    pulls: FuturesOrdered<BoxFuture<'static, Fetched>>,
+    /// Where the last pull in flight is expected to end, unless a guess has proved wrong.
+    expected_end: Option<u64>,
+    /// The end of the queue, as last heard.
+    end: Option<u64>,
+    /// How far the last reply went, and how many in a row went exactly that far.
+    stride: u64,
+    steady_replies: usize,
+    reply_size: usize,
+    most_per_pull: usize,
+    setbacks: u32,
+    suggested_server: i64,
+    distrust_until: Option<Instant>,
+}
+
+impl Fetcher {
+    pub fn new(engine: Arc<Engine>, id: TrackId, run: Arc<Run>) -> Self {
+        Self {
+            engine,
+            id,
+            run,
+            pulls: FuturesOrdered::new(),
+            expected_end: None,
+            end: None,
+            stride: 0,
+            steady_replies: 0,
+            reply_size: USUAL_REPLY_SIZE,
+            most_per_pull: MOST_PER_PULL,
+            setbacks: 0,
+            suggested_server: MASTER_ID,
+            distrust_until: None,
+        }
+    }
+
+    pub fn run(&self) -> &Arc<Run> {
+        &self.run
+    }
+
+    fn queue(&self) -> &Queue {
+        &self.run.queue
+    }
+
+    /// Starts as many pulls as there is use and room for.
+    pub fn top_up(&mut self, inbox: &mut Inbox) {
+        let hold = if inbox.tracks.len() > HOLD_FOR_MANY.0 { HOLD_FOR_MANY.1 } else { HOLD };
+        while let Some(track) = inbox.tracks.get_mut(&self.id)
+            && let Some(position) = track.position
+            && let Some(start) = self.next_start(position)
+            && track.waiting.len() + self.pulls.len() * (self.stride as usize) < PREFETCH
+        {
+            let estimate = inbox.budget.estimate(self.reply_size);
+            if !inbox.budget.has_room(&track.share, estimate) {
+                return inbox.starve(self.id);
+            }
+            // A long poll may wait for ever, so it reserves nothing.
+            let is_caught_up = self.end.is_some_and(|end| start >= end);
+            let reserved = if is_caught_up || self.setbacks > 0 { 0 } else { estimate };
+            inbox.budget.reserve(&mut track.share, reserved);
+            self.expected_end = Some(start + self.stride).filter(|_| !is_caught_up);
+            self.pulls.push_back(Box::pin(self.pull(start, reserved, is_caught_up.then_some(hold))));
+        }
+    }
+
+    fn next_start(&self, position: u64) -> Option<u64> {
+        if self.pulls.is_empty() {
+            return Some(position);
+        }
+        let has_slot = self.pulls.len() < self.steady_replies.min(MOST_PULLS_IN_FLIGHT);
+        self.expected_end.filter(|start| has_slot && Some(*start) < self.end)
+    }
+
+    fn pull(
+        &self,
+        start: u64,
+        reserved: usize,
+        hold: Option<Duration>,
+    ) -> impl Future<Output = Fetched> + Send + use<> {
+        let (engine, queue) = (self.engine.clone(), self.queue().clone());
+        let (setbacks, suggested, max_messages) =
+            (self.setbacks, self.suggested_server, self.most_per_pull as i32);
+        async move {
+            if setbacks > 0 {
+                tokio::time::sleep(clock::backoff(FIRST_BACKOFF, LONGEST_BACKOFF, setbacks)).await;
+            }
+            // Unsubscribed a moment ago: the reconciler is about to end this queue's task.
+            let Some(subscription) = engine.subscription(&queue.site.wire_topic) else {
+                return std::future::pending().await;
+            };
+            let (group, broker) = (&engine.group, queue.host());
+            let mut request = Pull {
+                max_messages,
+                subscription: subscription.0.sub_string.clone(),
+                subscription_version: subscription.0.sub_version,
+                expression_type: subscription.0.expression_type.clone(),
+                ..group.pull_request(&queue, start)
+            };
+            let mut deadline = group.instance.request_deadline();
+            if let Some(hold) = hold {
+                request.sys_flag |= pull_flag::LONG_POLL;
+                request.suspend_millis = clock::millis(hold);
+                deadline += hold + HOLD_CHECK;
+            }
+            let replica = (suggested != MASTER_ID)
+                .then(|| broker.addresses().into_iter().find(|(id, _)| *id == suggested));
+            let address = replica.flatten().map_or_else(|| broker.reader(), |(_, address)| Ok(address));
+            let is_from_master = address.as_ref().ok() == broker.master().as_ref();
+            let held_since = hold.map(|_| Instant::now());
+            let result = async { group.instance.call_by(&address?, &request, deadline).await }.await;
+            Fetched { start, reserved, subscription, is_from_master, held_since, result }
+        }
+    }
+
+    /// The next reply, in the order asked. Never completes while no pull is in flight.
+    pub async fn next(&mut self) -> Fetched {
+        match self.pulls.next().await {
+            Some(fetched) => fetched,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn receive(&mut self, mut fetched: Fetched) {
+        let engine = self.engine.clone();
+        let decoded = match &mut fetched.result {
+            Ok(reply) if reply.code == code::SUCCESS => {
+                self.decode(reply, fetched.start, &fetched.subscription)
+            }
+            _ => Decoded::default(),
+        };
+        let mut guard = engine.inbox.lock();
+        let inbox = &mut *guard;
+        let Some(track) = inbox.tracks.get_mut(&self.id) else { return };
+        inbox.budget.unreserve(&mut track.share, fetched.reserved);
+        if let Some(position) =
+            track.position.filter(|_| Arc::ptr_eq(&track.run, &self.run) && !track.is_leaving)
+        {
+            match fetched.result {
+                // 5.x tells of a reset once, in whichever pull comes first.
+                Ok(reply) if reply.code == code::PULL_OFFSET_MOVED && fetched.is_from_master => {
+                    self.moved(inbox, position, &reply)
+                }
+                _ if fetched.start != position => self.lose_step(),
+                Ok(reply) => self.advance(inbox, position, &reply, decoded, fetched.held_since),
+                Err(error) => self.failed(inbox, position, error, fetched.is_from_master),
+            }
+        }
+        inbox.feed_starved();
+    }
+
+    fn decode(&self, reply: &mut PullReply, start: u64, subscription: &Subscription) -> Decoded {
+        let (group, options) = (&self.engine.group, self.engine.group.options());
+        let decoder = Decoder {
+            subscription,
+            restore_topics: group
+                .is_retry_topic(subscription.topic())
+                .then_some(&group.config.settings.namespace),
+            max_body_size: options.max_body_size,
+            max_inflated: options.max_buffered_bytes / 8,
+            stop_at_flaw: options.orderly,
+        };
+        decoder.decode(std::mem::take(&mut reply.records), start, reply.offset_delta.unwrap_or(0))
+    }
+
+    /// The pulls still in flight start at the wrong offsets. They are read all the same, for a reset.
+    fn lose_step(&mut self) {
+        (self.expected_end, self.steady_replies) = (None, 0);
+    }
+
+    fn advance(
+        &mut self,
+        inbox: &mut Inbox,
+        position: u64,
+        reply: &PullReply,
+        decoded: Decoded,
+        held_since: Option<Instant>,
+    ) {
+        let Decoded { items, records, weight, cut_at, flaw } = decoded;
+        self.end = Some(reply.max_offset.max(0) as u64);
+        if self.distrust_until.is_none_or(|until| until <= Instant::now()) {
+            self.suggested_server = reply.suggested_broker_id;
+        }
+        if !items.is_empty() {
+            self.reply_size = weight;
+            if inbox.budget.is_spent() {
+                return self.lose_step();
+            }
+        }
+        // A replica that lags may call our offset out of range. It is not followed backwards.
+        let told = if reply.code == code::PULL_OFFSET_MOVED { 0 } else { reply.next_offset.max(0) as u64 };
+        let next = cut_at.unwrap_or(told).max(items.last().map_or(position, |last| last.offset + 1));
+        if let Some(flaw) = flaw.filter(|_| next == position) {
+            return self.failed(inbox, position, flaw, true);
+        }
+
+        self.most_per_pull =
+            if cut_at.is_some() { records.max(1) } else { (self.most_per_pull + 1).min(MOST_PER_PULL) };
+        let stride = next - position;
+        if stride > 0 && stride == self.stride && stride == records as u64 {
+            self.steady_replies += 1;
+        } else {
+            self.lose_step();
+        }
+        self.stride = stride.min(MOST_PER_PULL as u64);
+        // A server that neither moves on nor holds the pull must not be asked again at once.
+        let is_futile =
+            stride == 0 && held_since.map_or(Some(next) < self.end, |since| since.elapsed() < FIRST_BACKOFF);
+        self.setbacks = if is_futile { (self.setbacks + 1).min(3) } else { 0 };
+
+        if let Some(track) = inbox.tracks.get_mut(&self.id) {
+            (track.position, track.cannot_pull) = (Some(next), false);
+        }
+        if !items.is_empty() {
+            inbox.add(self.id, Page::new(self.run.clone(), items), weight);
+        }
+    }
+
+    fn moved(&mut self, inbox: &mut Inbox, position: u64, reply: &PullReply) {
+        let to = reply.next_offset.max(0) as u64;
+        let has_expired = (position as i64) < reply.min_offset && reply.next_offset == reply.min_offset;
+        self.lose_step();
+        if to != position {
+            self.engine.group.reporter.report(Event::OffsetMoved {
+                queue: self.queue().clone(),
+                from: position,
+                to,
+            });
+        }
+        match inbox.tracks.get_mut(&self.id) {
+            // What is fetched already is the only copy left, so it stays.
+            Some(track) if has_expired => track.position = Some(to),
+            Some(track) if track.commit_point() == Some(to) && to == position => self.setbacks += 1,
+            _ => inbox.restart(self.id, Some(to)),
+        }
+    }
+
+    fn failed(&mut self, inbox: &mut Inbox, position: u64, error: Error, is_from_master: bool) {
+        let (group, queue) = (&self.engine.group, &self.run.queue);
+        self.setbacks = self.setbacks.saturating_add(1);
+        if std::mem::replace(&mut self.suggested_server, MASTER_ID) != MASTER_ID {
+            self.distrust_until = Some(clock::deadline(DISTRUST_REPLICA));
+        }
+        match error.kind() {
+            // These are reported once for the broker, rather than for each of its queues.
+            ErrorKind::Timeout | ErrorKind::Connection if is_from_master => {
+                group.instance.suspect(queue.host())
+            }
+            ErrorKind::Timeout | ErrorKind::Connection | ErrorKind::Busy => {}
+            _ => {
+                group.instance.refresh_soon(&queue.site.wire_topic);
+                if inbox
+                    .tracks
+                    .get_mut(&self.id)
+                    .is_some_and(|track| !std::mem::replace(&mut track.cannot_pull, true))
+                {
+                    group.reporter.report(Event::QueueStuck {
+                        queue: queue.clone(),
+                        offset: position,
+                        error,
+                    });
+                }
+            }
+        }
+        self.lose_step();
+    }
+}

@@ -1,0 +1,31 @@
+//! Receiving. Push and pull consumers are two fronts on one [`engine`]; POP has its own, as it owns
+//! no queues. All three join a [`group`] the same way.
+
+#[macro_use]
+mod options;
+#[macro_use]
+mod service;
+
+pub mod allocate;
+mod engine;
+mod filter;
+mod group;
+mod hand_back;
+mod handler;
+mod offsets;
+mod page;
+mod pop;
+mod pull;
+mod push;
+mod received;
+mod reject;
+mod start;
+
+pub use allocate::Allocator;
+pub use filter::Filter;
+pub use pop::{PopConsumer, PopConsumerBuilder, Popped};
+pub use pull::{PullConsumer, PullConsumerBuilder, Pulled, SeekTo};
+pub use push::{PushConsumer, PushConsumerBuilder};
+pub use received::Received;
+pub use reject::Reject;
+pub use start::StartFrom;

@@ -1,0 +1,59 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::file::{OffsetFile, Table};
+use crate::Queue;
+use crate::error::{Error, ErrorKind, Result};
+
+/// Offsets that only this consumer has: in memory, and in a file if it was given one.
+#[derive(Default)]
+pub(in crate::consumer) struct LocalOffsets {
+    /// With the count of its changes.
+    table: Mutex<(Table, u64)>,
+    /// With the count of changes that it holds.
+    file: Option<Arc<tokio::sync::Mutex<(OffsetFile, u64)>>>,
+}
+
+impl LocalOffsets {
+    pub async fn open(path: Option<PathBuf>, group: String) -> Result<Self> {
+        let Some(path) = path else { return Ok(Self::default()) };
+        let (file, table) = blocking(move || OffsetFile::open(path, group)).await?;
+        Ok(Self { table: Mutex::new((table, 0)), file: Some(Arc::new((file, 0).into())) })
+    }
+
+    pub fn get(&self, queue: &Queue) -> Option<u64> {
+        self.table.lock().0.get(&queue.to_wire()).copied()
+    }
+
+    /// Returns once the offset is on disk. One write serves all the queues that were waiting.
+    pub async fn put(&self, queue: &Queue, offset: u64) -> Result<()> {
+        let change = {
+            let (table, changes) = &mut *self.table.lock();
+            table.insert(queue.to_wire(), offset);
+            *changes += 1;
+            *changes
+        };
+        let Some(file) = &self.file else { return Ok(()) };
+        let mut file = file.clone().lock_owned().await;
+        if file.1 >= change {
+            return Ok(());
+        }
+        let (table, changes) = self.table.lock().clone();
+        blocking(move || file.0.save(&table).map(|()| file.1 = changes)).await
+    }
+
+    /// Lets another consumer open the file.
+    pub async fn close(&self) {
+        if let Some(file) = &self.file {
+            file.lock().await.0.release();
+        }
+    }
+}
+
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    let interrupted =
+        |error| Error::new(ErrorKind::Io, format!("work on the offset file was interrupted: {error}"));
+    tokio::task::spawn_blocking(work).await.map_err(interrupted)?
+}

@@ -1,0 +1,110 @@
+mod poller;
+mod popped;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use poller::Poller;
+pub use popped::Popped;
+
+use super::options::{Options, Style};
+use super::service::Service;
+use crate::{Error, clock};
+
+/// Takes messages from any queue of a 5.x broker, without owning one.
+///
+/// A popped message is invisible to the group for a time, and comes again unless it is acknowledged
+/// within it. There is no rebalancing, so any number of members share the work, and a slow one holds
+/// up no queue. Either call [`receive`](Self::receive), or give the builder a handler.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # async fn run() -> Result<(), liftmq::Error> {
+/// let consumer =
+///     liftmq::PopConsumer::builder("mailers").name_server("127.0.0.1:9876").subscribe("mail", "*").build()?;
+/// consumer.start().await?;
+/// for message in consumer.receive(16, Duration::from_secs(10)).await? {
+///     println!("{} bytes", message.body().len());
+///     message.ack().await?;
+/// }
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct PopConsumer {
+    inner: Arc<Service<Poller>>,
+}
+
+consumer_service!(PopConsumer);
+
+impl PopConsumer {
+    /// Starts describing a member of `group`.
+    pub fn builder(group: impl Into<String>) -> PopConsumerBuilder {
+        PopConsumerBuilder::new(Options::new(Style::Pop, group.into()))
+    }
+
+    /// Joins the group, and returns once its start positions are fixed. Fails with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on 4.9. Dropping the future leaves the consumer as it was built.
+    pub async fn start(&self) -> Result<(), Error> {
+        self.inner.lifecycle.start(|stop| Poller::open(self.inner.config.clone(), stop)).await
+    }
+
+    /// Returns up to `most` messages as soon as there are any, or none after `wait`. A broker gives
+    /// at most 32 at a time. Fails only if every broker does.
+    ///
+    /// Cancel safe: what arrives late is kept for the next call, while its invisible time runs.
+    pub async fn receive(&self, most: usize, wait: Duration) -> Result<Vec<Popped>, Error> {
+        let poller = self.inner.lifecycle.running("receive")?;
+        if self.inner.config.options.handler.is_some() {
+            return Err(Error::invalid("a POP consumer with a handler receives by itself"));
+        }
+        crate::settings::positive("most", most)?;
+        poller.receive(most, clock::deadline(wait)).await
+    }
+
+    /// Acknowledges messages, with one request for each broker. On an error, some may come again.
+    pub async fn ack_all(&self, messages: impl IntoIterator<Item = Popped>) -> Result<(), Error> {
+        popped::ack_all(messages.into_iter().collect()).await
+    }
+
+    /// Stops receiving, cancels handler calls and waits for them through the grace, makes what was
+    /// popped but never handed over visible again, and leaves, all within the builder's
+    /// `shutdown_timeout`. Dropping the future stops the wait, not the shutdown.
+    pub async fn shutdown(&self) -> Result<(), Error> {
+        self.inner.lifecycle.shutdown().await
+    }
+}
+
+consumer_builder! {
+    /// Builds a [`PopConsumer`].
+    PopConsumerBuilder
+}
+
+impl PopConsumerBuilder {
+    handler_settings!();
+
+    /// Sets how long a popped message is hidden from the rest of the group. Default: 60 s.
+    pub fn invisible_time(mut self, time: Duration) -> Self {
+        self.options.invisible_time = time;
+        self
+    }
+
+    /// Whether to keep extending a message's invisible time while its handler runs. Without that,
+    /// the message is cancelled when its time is up. Default: true.
+    pub fn auto_extend(mut self, extend: bool) -> Self {
+        self.options.auto_extend = extend;
+        self
+    }
+
+    /// Has a queue give nothing more until what was popped from it is acknowledged. A handler then
+    /// gets one message of a queue at a time.
+    pub fn orderly(mut self) -> Self {
+        self.options.orderly = true;
+        self
+    }
+
+    /// Checks the settings. Nothing connects before `start`.
+    pub fn build(self) -> Result<PopConsumer, Error> {
+        Ok(PopConsumer { inner: Service::new(self.options.checked(self.settings, self.listener)?) })
+    }
+}

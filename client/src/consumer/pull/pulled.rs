@@ -1,0 +1,62 @@
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::consumer::engine::{Engine, TrackId};
+use crate::{Received, Reject};
+
+/// A message from a [`PullConsumer`](crate::PullConsumer). Dropped without [`ack`](Self::ack), it
+/// comes again after the builder's `retry_delay`.
+#[must_use = "a message that is not acknowledged comes again"]
+pub struct Pulled {
+    message: Received,
+    engine: Arc<Engine>,
+    track: TrackId,
+    verdict: Result<(), Reject>,
+}
+
+impl Pulled {
+    pub(super) fn new(message: Received, engine: Arc<Engine>, track: TrackId) -> Self {
+        Self { message, engine, track, verdict: Err(Reject::retry()) }
+    }
+
+    /// Marks it finished. Its queue is committed up to the first message that is not.
+    pub fn ack(mut self) {
+        self.verdict = Ok(());
+    }
+
+    /// Has it come again, or be dead-lettered, as `reject` says.
+    pub fn reject(mut self, reject: impl Into<Reject>) {
+        self.verdict = Err(reject.into());
+    }
+}
+
+impl Deref for Pulled {
+    type Target = Received;
+
+    fn deref(&self) -> &Received {
+        &self.message
+    }
+}
+
+impl Drop for Pulled {
+    fn drop(&mut self) {
+        let verdict = |_| std::mem::replace(&mut self.verdict, Ok(()));
+        self.engine.inbox.lock().settle(self.track, std::slice::from_ref(&self.message), verdict);
+    }
+}
+
+impl fmt::Debug for Pulled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.message.fmt(f)
+    }
+}
+
+/// Takes one claimed message without allocating.
+pub(super) struct Slot(pub Option<Received>);
+
+impl Extend<Received> for Slot {
+    fn extend<I: IntoIterator<Item = Received>>(&mut self, messages: I) {
+        self.0 = messages.into_iter().next();
+    }
+}
