@@ -4,6 +4,7 @@
 //! witness. Its functions panic on failure, as assertions do.
 
 mod cluster;
+mod inbox;
 mod interposer;
 mod member;
 mod mqadmin;
@@ -16,6 +17,7 @@ mod runner;
 mod wait;
 
 pub use cluster::{BROKER_A, BROKER_B, BROKER_C, Cluster, queue};
+pub use inbox::Inbox;
 pub use interposer::{Exchange, Interposer, Rule, RuleBuilder, SENDS, Server};
 pub use member::StandIn;
 pub use observer::Stored;

@@ -126,8 +126,13 @@ async fn two_clusters_with_one_topic_stay_apart(setup: Setup) {
     for (producer, name) in producers.iter().cycle().take(4) {
         producer.send(Message::new("orders", *name)).await.unwrap();
     }
+    let mut inboxes = Vec::new();
     for (cluster, name) in &clusters {
         assert_eq!(cluster.stored_texts("orders").await, [*name; 2]);
+        inboxes.push(Inbox::start(Inbox::builder(cluster, "billing", "orders")).await);
+    }
+    for (inbox, (_, name)) in inboxes.iter().zip(&clusters) {
+        assert_eq!(inbox.await_texts(2).await, [*name; 2]);
     }
 }
 

@@ -1,6 +1,7 @@
 //! Messages between liftmq and Apache's Java client.
 
 mod batching;
+mod from_java;
 mod to_java;
 
 use std::collections::BTreeMap;

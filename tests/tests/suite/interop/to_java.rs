@@ -7,9 +7,9 @@ use liftmq_tests::producing::*;
 use liftmq_tests::*;
 use serde_json::json;
 
-use super::Sample;
+use super::{Sample, from_java};
 
-behaviour!([apache] within 240: java_receives_every_kind_of_message_intact, order_keys_land_where_java_puts_them);
+behaviour!([apache] within 240: java_and_our_consumer_receive_every_kind_of_message_intact, order_keys_land_where_java_puts_them);
 
 fn message(topic: &str, sample: &Sample) -> Message {
     let message = sample.tag.iter().fold(Message::new(topic, sample.body.clone()), Message::tag);
@@ -23,7 +23,7 @@ fn sample(received: &PeerMessage) -> Sample {
     Sample { body, tag, keys, properties }
 }
 
-async fn java_receives_every_kind_of_message_intact(cluster: Cluster) {
+async fn java_and_our_consumer_receive_every_kind_of_message_intact(cluster: Cluster) {
     let (java, topic, net) = (cluster.java(), cluster.topic(2).await, cluster.interpose().await);
     let mut sent = Vec::new();
     for compression in [Compression::Zlib, Compression::Lz4, Compression::Zstd] {
@@ -49,12 +49,18 @@ async fn java_receives_every_kind_of_message_intact(cluster: Cluster) {
 
     let received =
         java.consumer(&cluster.group(), &topic, json!({})).await.await_received(sent.len() + 1).await;
+    let ours = Inbox::of(&cluster, &topic).await.await_received(sent.len() + 1).await;
     for (id, expected) in &sent {
         assert_eq!(
             received.iter().find(|message| message.msg_id == *id).map(sample).as_ref(),
             Some(expected)
         );
+        assert_eq!(
+            ours.iter().find(|message| message.id() == id).map(from_java::sample).as_ref(),
+            Some(expected)
+        );
     }
+    assert!(ours.iter().any(|message| message.body() == b"oneway" && message.flag() == -7));
     assert!(received.iter().any(|message| message.body == b"oneway" && message.flag == -7));
 }
 

@@ -5,6 +5,7 @@ mod bad_input;
 mod batches;
 mod chaos;
 mod deadlines;
+mod end_to_end;
 mod failover;
 mod instance;
 mod lifecycle;
