@@ -22,6 +22,8 @@ final class ClientOptions {
         // Unique by default, so that each client has its own connections, as if in its own process.
         client.setInstanceName(options.string("instance", ProcessHandle.current().pid() + "#" + System.nanoTime()));
         client.setClientIP(options.string("client_ip", "127.0.0.1"));
+        // Apache's 3 s for a route is too short for a cold JVM on a busy machine.
+        client.setMqClientApiTimeout(30_000);
         client.setPollNameServerInterval(options.integer("route_refresh_ms", client.getPollNameServerInterval()));
     }
 }

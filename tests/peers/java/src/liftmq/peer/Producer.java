@@ -11,6 +11,9 @@ import org.apache.rocketmq.common.message.Message;
 /** A running producer. It is Apache's transactional kind, which sends ordinary messages as any other. */
 @SuppressWarnings("deprecation") // 5.x deprecates namespace v1, and both deprecate access to the implementation.
 final class Producer {
+    /** A starved broker answers this, and 4.9 does not retry it. */
+    private static final int SYSTEM_BUSY = 2;
+
     private final TransactionMQProducer client;
 
     Producer(String nameServer, Fields options) throws MQClientException {
@@ -25,6 +28,7 @@ final class Producer {
         // Apache's 3 s is too short for a cold JVM on a busy machine.
         client.setSendMsgTimeout(options.integer("timeout_ms", 10_000));
         client.setRetryTimesWhenSendFailed(options.integer("retries", client.getRetryTimesWhenSendFailed()));
+        client.addRetryResponseCode(SYSTEM_BUSY);
         client.setTransactionListener(new Transactions(name, Transactions.state(options.string("check", "unknown"))));
         client.start();
     }
