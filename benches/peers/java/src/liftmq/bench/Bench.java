@@ -14,8 +14,16 @@ public final class Bench {
 
     public static void main(String[] args) {
         Options options;
+        Work work;
         try {
-            options = Options.parse(args);
+            options = new Options(args);
+            work = switch (options.work) {
+                case "send" -> new SendWork(options);
+                case "consume" -> new ConsumeWork(options);
+                case "latency" -> new LatencyWork(options);
+                default -> throw new IllegalArgumentException("unknown work '" + options.work + "'");
+            };
+            options.refuseTheRest();
         } catch (IllegalArgumentException e) {
             System.err.println(e.getMessage() + "\n" + Options.USAGE);
             System.exit(2);
@@ -25,7 +33,7 @@ public final class Bench {
         PrintStream results = System.out;
         System.setOut(System.err);
         try {
-            serve(options, results);
+            serve(work, options, results);
         } catch (Exception | Error e) {
             e.printStackTrace();
             Runtime.getRuntime().halt(1);
@@ -34,11 +42,11 @@ public final class Bench {
         Runtime.getRuntime().halt(0);
     }
 
-    private static void serve(Options options, PrintStream results) throws Exception {
-        Sender sender = new Sender(options);
+    private static void serve(Work work, Options options, PrintStream results) throws Exception {
+        work.start();
         // Several rounds, so that the JIT has also seen a round's start and end.
-        for (int i = 0; i < WARMUP_ROUNDS; i++) {
-            Round.run(sender, options.threads(), options.warmupSecs() / WARMUP_ROUNDS);
+        for (int i = 0; i < WARMUP_ROUNDS && options.warmupSecs > 0; i++) {
+            work.round(options.warmupSecs / WARMUP_ROUNDS);
         }
         results.println("{\"ready\":true}");
 
@@ -47,7 +55,7 @@ public final class Bench {
             if (!line.strip().equals("round")) {
                 throw new IllegalArgumentException("expected 'round', got '" + line + "'");
             }
-            results.println(Round.run(sender, options.threads(), options.roundSecs()).toJson());
+            results.println(work.round(options.roundSecs).toJson());
         }
     }
 }

@@ -5,84 +5,86 @@ import java.util.Locale;
 import java.util.Map;
 import java.util.Objects;
 
-/** The command line. */
-record Options(
-        String nameServer,
-        String topic,
-        Mode mode,
-        int size,
-        int inFlight,
-        int threads,
-        int batch,
-        Executors executors,
-        double warmupSecs,
-        double roundSecs) {
-
-    enum Mode {
-        SYNC,
-        ONEWAY,
-        ASYNC,
-        AUTO_BATCH,
-        BATCH
-    }
-
-    enum Executors {
-        INLINE,
-        STOCK
-    }
-
+/** The command line. Each work takes the options that it supports; any left over are an error. */
+final class Options {
     static final String USAGE = """
-            usage: send --name-server ADDR --topic TOPIC [--mode async|sync|oneway|auto-batch|batch]
-                   [--size BYTES] [--in-flight N] [--threads N] [--batch N] [--executors inline|stock]
-                   [--warmup-secs S] [--round-secs S]""";
+            usage: WORK --name-server ADDR --topic TOPIC [--size BYTES] [--warmup-secs S] [--round-secs S] [--threads N]
+              send    [--mode async|sync|oneway|auto-batch|batch|ordered] [--in-flight N] [--batch N] [--keys N]
+                      [--rate R] [--executors inline|stock]
+              consume [--batch N] [--backlog N]
+              latency --rate R [--executors inline|stock]""";
 
-    static Options parse(String[] args) {
-        if (args.length % 2 == 0 || !args[0].equals("send")) {
-            throw new IllegalArgumentException("expected 'send', then options with a value each");
+    final String work;
+    final String nameServer;
+    final String topic;
+    final int size;
+    final double warmupSecs;
+    final double roundSecs;
+
+    private final Map<String, String> given = new HashMap<>();
+
+    Options(String[] args) {
+        if (args.length % 2 == 0) {
+            throw new IllegalArgumentException("expected the work, then options with a value each");
         }
-        Map<String, String> given = new HashMap<>();
+        work = args[0];
         for (int i = 1; i < args.length; i += 2) {
             given.put(args[i], args[i + 1]);
         }
-        Mode mode = Mode.valueOf(take(given, "--mode", "async").toUpperCase(Locale.ROOT).replace('-', '_'));
-        int inFlight = switch (mode) {
-            case AUTO_BATCH -> 8192;
-            case BATCH -> 16;
-            default -> 256;
-        };
-        Options options = new Options(
-                required(given, "--name-server"),
-                required(given, "--topic"),
-                mode,
-                count(given, "--size", 128),
-                count(given, "--in-flight", inFlight),
-                count(given, "--threads", 1),
-                count(given, "--batch", 256),
-                Executors.valueOf(take(given, "--executors", "inline").toUpperCase(Locale.ROOT)),
-                Double.parseDouble(take(given, "--warmup-secs", "12")),
-                Double.parseDouble(take(given, "--round-secs", "3")));
-        if (!given.isEmpty()) {
-            throw new IllegalArgumentException("unknown options " + given.keySet());
+        nameServer = required("--name-server");
+        topic = required("--topic");
+        size = count("--size", 128);
+        warmupSecs = seconds("--warmup-secs", 12);
+        roundSecs = seconds("--round-secs", 3);
+    }
+
+    boolean has(String name) {
+        return given.containsKey(name);
+    }
+
+    int count(String name, int fallback) {
+        return has(name) ? count(name) : fallback;
+    }
+
+    int count(String name) {
+        String text = required(name);
+        if (!text.matches("[1-9][0-9]{0,8}")) {
+            throw new IllegalArgumentException(name + " must be from 1 to 999999999, not '" + text + "'");
         }
-        return options;
+        return Integer.parseInt(text);
     }
 
-    private static String take(Map<String, String> given, String name, String fallback) {
-        return Objects.requireNonNullElse(given.remove(name), fallback);
+    <E extends Enum<E>> E choice(String name, E fallback) {
+        if (!has(name)) {
+            return fallback;
+        }
+        String text = required(name);
+        for (E candidate : fallback.getDeclaringClass().getEnumConstants()) {
+            if (candidate.name().toLowerCase(Locale.ROOT).replace('_', '-').equals(text)) {
+                return candidate;
+            }
+        }
+        throw new IllegalArgumentException(name + " '" + text + "' is not supported");
     }
 
-    private static String required(Map<String, String> given, String name) {
-        String value = take(given, name, "");
+    void refuseTheRest() {
+        if (!given.isEmpty()) {
+            throw new IllegalArgumentException("not supported in this work or mode: " + given.keySet());
+        }
+    }
+
+    private double seconds(String name, int fallback) {
+        String text = has(name) ? required(name) : Integer.toString(fallback);
+        if (!text.matches("[0-9]+(\\.[0-9]+)?")) {
+            throw new IllegalArgumentException(name + " must be a number of seconds, not '" + text + "'");
+        }
+        return Double.parseDouble(text);
+    }
+
+    private String required(String name) {
+        String value = Objects.requireNonNullElse(given.remove(name), "");
         if (value.isBlank()) {
             throw new IllegalArgumentException(name + " is required");
-        }
-        return value;
-    }
-
-    private static int count(Map<String, String> given, String name, int fallback) {
-        int value = Integer.parseInt(take(given, name, Integer.toString(fallback)));
-        if (value < 1) {
-            throw new IllegalArgumentException(name + " must be at least 1");
         }
         return value;
     }

@@ -5,38 +5,32 @@ import java.io.IOException;
 import java.lang.management.ManagementFactory;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayList;
-import java.util.List;
 import java.util.Locale;
-import java.util.concurrent.TimeUnit;
-import java.util.concurrent.atomic.AtomicBoolean;
 
-/** One timed run. It ends when the last send has its answer, so every message is counted. */
-record Round(long acknowledged, long failed, double seconds, double cpuSeconds, long peakRssBytes) {
-    private static final OperatingSystemMXBean SYSTEM =
-            ManagementFactory.getPlatformMXBean(OperatingSystemMXBean.class);
+/** A round's result. {@code latencies} is null where none are measured. */
+record Round(long acknowledged, long failed, Mark start, Mark end, Latencies latencies) {
+    /** The clock and the process's CPU time at one moment. */
+    record Mark(long nanos, long cpuNanos) {
+        private static final OperatingSystemMXBean SYSTEM =
+                ManagementFactory.getPlatformMXBean(OperatingSystemMXBean.class);
 
-    static Round run(Sender sender, int threadCount, double seconds) throws InterruptedException, IOException {
-        Tally tally = new Tally();
-        // A flag, so that the senders need not read the clock for each message.
-        AtomicBoolean running = new AtomicBoolean(true);
-        List<Thread> threads = new ArrayList<>();
-        for (int i = 0; i < threadCount; i++) {
-            threads.add(new Thread(() -> sender.sendWhile(running, tally), "sender-" + i));
+        static Mark now() {
+            long cpu = SYSTEM.getProcessCpuTime();
+            return new Mark(System.nanoTime(), cpu);
         }
+    }
 
-        long startCpu = SYSTEM.getProcessCpuTime();
-        long start = System.nanoTime();
-        threads.forEach(Thread::start);
-        TimeUnit.NANOSECONDS.sleep((long) (seconds * 1e9));
-        running.set(false);
-        for (Thread thread : threads) {
-            thread.join();
-        }
-        sender.drain();
-        double elapsed = (System.nanoTime() - start) / 1e9;
-        double cpu = (SYSTEM.getProcessCpuTime() - startCpu) / 1e9;
-        return new Round(tally.acknowledged(), tally.failed(), elapsed, cpu, readPeakRss());
+    String toJson() throws IOException {
+        long peakRss = readPeakRss();
+        return String.format(
+                Locale.ROOT,
+                "{\"acknowledged\":%d,\"failed\":%d,\"seconds\":%.6f,\"cpu_seconds\":%.3f,\"peak_rss_bytes\":%d%s}",
+                acknowledged,
+                failed,
+                (end.nanos - start.nanos) / 1e9,
+                (end.cpuNanos - start.cpuNanos) / 1e9,
+                peakRss,
+                latencies == null ? "" : latencies.toJsonFields());
     }
 
     private static long readPeakRss() throws IOException {
@@ -46,12 +40,5 @@ record Round(long acknowledged, long failed, double seconds, double cpuSeconds, 
             }
         }
         throw new IOException("/proc/self/status has no VmHWM");
-    }
-
-    String toJson() {
-        return String.format(
-                Locale.ROOT,
-                "{\"acknowledged\":%d,\"failed\":%d,\"seconds\":%.6f,\"cpu_seconds\":%.3f,\"peak_rss_bytes\":%d}",
-                acknowledged, failed, seconds, cpuSeconds, peakRssBytes);
     }
 }

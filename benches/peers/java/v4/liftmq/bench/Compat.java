@@ -1,5 +1,6 @@
 package liftmq.bench;
 
+import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 
 /** The 4.9 form of the calls that differ between client versions. */
@@ -9,4 +10,7 @@ final class Compat {
     static void startAutoBatching(DefaultMQProducer producer, long batchBytes) {
         throw new UnsupportedOperationException("the 4.9 client has no auto-batching");
     }
+
+    /** The 4.9 client sets no limit of its own. */
+    static void liftPullByteLimit(DefaultMQPushConsumer consumer) {}
 }

@@ -1,5 +1,6 @@
 package liftmq.bench;
 
+import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 
@@ -16,5 +17,10 @@ final class Compat {
         // Past this total the client stops batching; the driver's window bounds memory instead.
         producer.totalBatchMaxBytes(Long.MAX_VALUE);
         producer.start();
+    }
+
+    /** The default of 256 KiB would hold back a broker that is set to give more. */
+    static void liftPullByteLimit(DefaultMQPushConsumer consumer) {
+        consumer.setPullBatchSizeInBytes(4 * 1024 * 1024);
     }
 }

@@ -1,0 +1,62 @@
+package liftmq.bench;
+
+import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.CountDownLatch;
+import java.util.concurrent.TimeUnit;
+import java.util.concurrent.TimeoutException;
+import java.util.concurrent.atomic.AtomicLong;
+import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
+import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
+
+/** Each round, a new group counts the topic's messages from the first offset. */
+final class ConsumeWork implements Work {
+    private final Options options;
+    private final int threads;
+    private final int batch;
+    private final long backlog;
+
+    ConsumeWork(Options options) {
+        this.options = options;
+        threads = options.count("--threads", 2);
+        batch = options.count("--batch", 32);
+        backlog = options.has("--backlog") ? options.count("--backlog") : Long.MAX_VALUE;
+    }
+
+    @Override
+    public void start() {}
+
+    @Override
+    public Round round(double seconds) throws Exception {
+        AtomicLong counted = new AtomicLong();
+        CompletableFuture<Round.Mark> firstDelivery = new CompletableFuture<>();
+        CountDownLatch backlogCounted = new CountDownLatch(1);
+        DefaultMQPushConsumer consumer = Clients.consumer(options, threads, batch, messages -> {
+            long before = counted.getAndAdd(messages.size());
+            if (before == 0) {
+                firstDelivery.complete(Round.Mark.now());
+            }
+            if (before + messages.size() >= backlog) {
+                backlogCounted.countDown();
+            }
+        });
+        consumer.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+        // Starting waits for the servers, and deliveries can begin before it returns.
+        CompletableFuture<Void> started = CompletableFuture.runAsync(() -> {
+            try {
+                consumer.start();
+            } catch (Exception e) {
+                firstDelivery.completeExceptionally(e);
+            }
+        });
+        try {
+            Round.Mark start = firstDelivery.get(Clients.STALL_MILLIS, TimeUnit.MILLISECONDS);
+            backlogCounted.await(start.nanos() + (long) (seconds * 1e9) - System.nanoTime(), TimeUnit.NANOSECONDS);
+            return new Round(counted.get(), 0, start, Round.Mark.now(), null);
+        } catch (TimeoutException e) {
+            throw new IllegalStateException("no message was delivered from " + options.topic, e);
+        } finally {
+            started.join();
+            consumer.shutdown();
+        }
+    }
+}
