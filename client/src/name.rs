@@ -63,6 +63,7 @@ fn split_prefix(name: &str) -> (&str, &str) {
 fn is_system(name: &str) -> bool {
     ["rmq_sys_", "RMQ_SYS_", "CID_RMQ_SYS_"].iter().any(|prefix| name.starts_with(prefix))
         || name.ends_with(REPLY_SUFFIX)
+        || name == names::TOOLS_GROUP
         || matches!(name, names::AUTO_CREATE_TOPIC | "SCHEDULE_TOPIC_XXXX" | "TRANS_CHECK_MAX_TIME_TOPIC")
 }
 

@@ -2,6 +2,8 @@
 
 pub const AUTO_CREATE_TOPIC: &str = "TBW102";
 pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
+/// Every broker has this group, so reading under it creates nothing.
+pub const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 pub const REPLY_SUFFIX: &str = "_REPLY_TOPIC";

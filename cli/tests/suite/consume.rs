@@ -1,0 +1,113 @@
+use liftmq_remoting::protocol::command::*;
+use liftmq_remoting::protocol::names;
+use liftmq_tests::*;
+
+use crate::common::*;
+
+behaviour!(reading_alone_joins_and_commits_nothing, a_group_commits_exactly_what_was_written);
+behaviour!(
+    a_different_subscription_needs_force,
+    filters_and_times_narrow_what_is_read,
+    a_namespace_keeps_topics_apart
+);
+behaviour!([mock] ctrl_c_commits_and_leaves, a_closed_pipe_ends_quietly, a_terminal_gets_control_characters_escaped);
+
+async fn reading_alone_joins_and_commits_nothing(cluster: Cluster) {
+    let (topic, net) = (cluster.topic(2).await, cluster.interpose().await);
+    cluster.fill(&queue(&topic, BROKER_A, 0), numbered(0..40)).await;
+    cluster.fill(&queue(&topic, BROKER_B, 1), numbered(40..50)).await;
+    let liftmq = Liftmq::at(net.address());
+    assert_eq!(liftmq.run(&format!("consume {topic} --count 50")).await.ok().sorted_lines(), numbered(0..50));
+    assert_eq!(
+        liftmq.run(&format!("consume {topic} -q broker-b/1 -c 10")).await.ok().lines(),
+        numbered(40..50)
+    );
+    assert_eq!(liftmq.run(&format!("consume {topic} --from last --idle-exit 300ms")).await.ok().text(), "");
+
+    assert!(net.requests([CommitOffset::CODE, LockQueues::CODE]).is_empty());
+    assert_eq!(cluster.route(&names::retry_topic("TOOLS_CONSUMER")).await, None);
+    liftmq.run("consume no-such-topic").await.exits(1).complains("no-such-topic does not exist");
+}
+
+async fn a_group_commits_exactly_what_was_written(cluster: Cluster) {
+    let (liftmq, topic) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await);
+    cluster.fill(&queue(&topic, BROKER_A, 0), numbered(0..50)).await;
+    for flag in ["", "--orderly"] {
+        let group = cluster.group();
+        for (from, to) in [(0, 3), (3, 43)] {
+            let line = format!("consume {topic} --group {group} {flag} --count {}", to - from);
+            assert_eq!(liftmq.run(&line).await.ok().lines(), numbered(from..to));
+            assert_eq!(cluster.committed_total(&group, &topic).await, i64::from(to));
+        }
+    }
+}
+
+async fn a_different_subscription_needs_force(cluster: Cluster) {
+    let (liftmq, topic, group) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await, cluster.group());
+    let _member = cluster.stand_in("other", &group, &topic, "eu").await;
+    let line = format!("consume {topic} --group {group} --idle-exit 100ms");
+    liftmq.run(&line).await.exits(1).complains("--force");
+    liftmq.run(&format!("{line} --filter eu")).await.ok();
+    liftmq.run(&format!("{line} --force")).await.ok();
+}
+
+async fn filters_and_times_narrow_what_is_read(cluster: Cluster) {
+    let (liftmq, topic) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await);
+    for (body, flags) in [("a", "-t eu -p n=1"), ("b", "-t us -p n=2"), ("c", "-t asia -p n=3")] {
+        liftmq.feed(&format!("produce {topic} -q broker-a/0 {flags}"), body).await.ok();
+    }
+    let read = async |flags: &str| liftmq.run(&format!("consume {topic} -c 2 {flags}")).await.ok().lines();
+    assert_eq!(read("--filter eu||asia").await, ["a", "c"]);
+    assert_eq!(
+        read(r"--sql n~>~1 -f {{{offset}}}\t{tag}~{property.n}~{body}").await,
+        ["{1}\tus 2 b", "{2}\tasia 3 c"]
+    );
+    let second = read("-f {stored_at}").await.remove(1);
+    assert_eq!(read(&format!("--from {second}")).await, ["b", "c"]);
+
+    liftmq.run(&format!("consume {topic} --sql n~>")).await.exits(2);
+    liftmq.run(&format!("consume {topic} -f {{bdy}}")).await.exits(2).complains("none of body");
+}
+
+async fn a_namespace_keeps_topics_apart(cluster: Cluster) {
+    let (liftmq, topic) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await);
+    cluster.put_topic(&format!("eu%{topic}"), &[BROKER_A], 1).await;
+    liftmq.feed(&format!("produce {topic} --namespace eu"), "inside").await.ok();
+    let consumed = liftmq.run(&format!("consume {topic} --namespace eu -c 1 -f {{topic}}:{{body}}")).await;
+    assert_eq!(consumed.ok().lines(), [format!("{topic}:inside")]);
+    assert!(cluster.stored(&topic).await.is_empty());
+    assert_eq!(cluster.route(&names::retry_topic("eu%TOOLS_CONSUMER")).await, None);
+}
+
+async fn ctrl_c_commits_and_leaves(cluster: Cluster) {
+    let (topic, group) = (cluster.topic(1).await, cluster.group());
+    cluster.fill(&queue(&topic, BROKER_A, 0), ["a", "b"]).await;
+    let mut consumer = Liftmq::at(cluster.name_server()).spawn(&format!("consume {topic} -g {group}"));
+    assert_eq!([consumer.line().await, consumer.line().await], ["a", "b"]);
+    consumer.interrupt().await.ok();
+    assert_eq!(cluster.committed_total(&group, &topic).await, 2);
+    assert!(cluster.members(&group, BROKER_A).await.is_empty());
+}
+
+async fn a_closed_pipe_ends_quietly(cluster: Cluster) {
+    let (liftmq, topic, group) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await, cluster.group());
+    let target = queue(&topic, BROKER_A, 0);
+    cluster.fill(&target, ["read"]).await;
+    let mut consumer = liftmq.spawn(&format!("consume {topic} -g {group}"));
+    assert_eq!(consumer.line().await, "read");
+    consumer.stdout = None;
+    cluster.fill(&target, ["never written"]).await;
+    assert_eq!(consumer.end().await.ok().stderr, "");
+    assert_eq!(cluster.committed(&group, &target).await, 1);
+}
+
+async fn a_terminal_gets_control_characters_escaped(cluster: Cluster) {
+    let topic = cluster.topic(1).await;
+    cluster.fill(&queue(&topic, BROKER_A, 0), [&b"\x1b[2J\xff\xc3\xa9"[..]]).await;
+    let line = format!("consume {topic} -c 1");
+    assert_eq!(Liftmq::at(cluster.name_server()).run(&line).await.ok().stdout, b"\x1b[2J\xff\xc3\xa9\n");
+    assert_eq!(
+        Liftmq::at(cluster.name_server()).on_terminal(&line, "").await.ok().lines(),
+        [r"\x1b[2J\xffé"]
+    );
+}
