@@ -55,6 +55,8 @@ pub enum ErrorKind {
     Corrupt,
     /// The application's handler or callback failed, panicked or timed out.
     Handler,
+    /// A [`Hook`](crate::Hook) vetoed it, or panicked.
+    Vetoed,
     /// A local file could not be read or written.
     Io,
 }

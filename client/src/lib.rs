@@ -20,6 +20,7 @@
 mod settings;
 
 mod admin;
+pub mod blocking;
 mod client;
 mod clock;
 mod consumer;
@@ -29,8 +30,10 @@ mod health;
 mod instance;
 mod lifecycle;
 mod message;
+mod message_edit;
 mod message_id;
 mod name;
+mod observe;
 mod panic;
 mod producer;
 mod queue;
@@ -38,19 +41,21 @@ mod queue;
 pub use admin::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};
 pub use consumer::{
-    Allocator, Filter, PopConsumer, PopConsumerBuilder, Popped, PullConsumer, PullConsumerBuilder, Pulled,
-    PushConsumer, PushConsumerBuilder, Received, Reject, SeekTo, StartFrom, allocate,
+    Allocator, ConsumerTuning, Filter, PopConsumer, PopConsumerBuilder, Popped, PullConsumer,
+    PullConsumerBuilder, Pulled, PushConsumer, PushConsumerBuilder, Received, Reject, SeekTo, StartFrom,
+    allocate,
 };
 pub use error::{BoxError, Error, ErrorKind};
 pub use event::Event;
 pub use health::Health;
 pub use lifecycle::State;
 pub use message::{Message, OrderKey};
+pub use observe::{Call, ConsumerStats, Hook, ProducerStats};
 pub use producer::{
-    Compression, DefaultProducer, Delivery, Outcome, ProducerBuilder, QueueSelector, Receipt, SendError,
-    selector,
+    Compression, DefaultProducer, Delivery, Outcome, ProducerBuilder, ProducerTuning, QueueSelector, Receipt,
+    SendError, Transaction, Verdict, selector,
 };
 pub use queue::Queue;
 #[cfg(feature = "tls")]
 pub use settings::Tls;
-pub use settings::{Credentials, CredentialsProvider, Lookup, NameServerSource, Resolver};
+pub use settings::{ClientConfig, Credentials, CredentialsProvider, Lookup, NameServerSource, Resolver};

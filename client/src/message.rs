@@ -9,6 +9,7 @@ use liftmq_remoting::protocol::properties::{self, key};
 use smol_str::SmolStr;
 
 use crate::message_id::MessageId;
+use crate::observe::SendWatch;
 use crate::{Queue, QueueSelector, clock};
 
 const MAX_DELAY_LEVEL: u8 = 18;
@@ -50,6 +51,8 @@ pub(crate) struct Options {
     pub selector: Option<Arc<dyn QueueSelector>>,
     /// The first bad input to a setter.
     pub flaw: Option<String>,
+    /// Set for the length of a send that something is watching.
+    pub watch: Option<Arc<SendWatch>>,
 }
 
 /// What a broker does with a message. It does so only for one that is sent singly.
@@ -59,6 +62,9 @@ pub(crate) enum Kind {
     Plain,
     Delayed,
     Timed,
+    /// A transaction's message.
+    Half,
+    Reply,
 }
 
 impl Message {
@@ -222,6 +228,9 @@ impl Message {
 
     /// The last delay set wins.
     fn with_delay(mut self, kind: Kind, name: &str, value: i64) -> Self {
+        if self.kind() == Kind::Reply {
+            return self.flawed("a reply cannot be delayed".to_owned());
+        }
         let delays = [key::DELAY_LEVEL, key::TIMER_DELAY_MS, key::TIMER_DELIVER_MS];
         properties::retain(&mut self.properties, |name| !delays.contains(&name));
         self.options_mut().kind = kind;

@@ -4,7 +4,7 @@
 //! witness. Its functions panic on failure, as assertions do.
 
 mod cluster;
-mod inbox;
+pub mod inbox;
 mod interposer;
 mod member;
 mod mqadmin;

@@ -19,6 +19,7 @@ use crate::Event;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Reporter;
 use crate::instance::{Broker, Instance, Lease, Member, Route};
+use crate::observe::ConsumeObserver;
 
 /// How long one broker is waited for before the next is asked as well.
 const HEDGE_AFTER: Duration = Duration::from_millis(250);
@@ -27,6 +28,7 @@ pub(super) struct Group {
     pub config: Arc<Config>,
     pub instance: Arc<Instance>,
     pub reporter: Reporter,
+    pub observer: Arc<ConsumeObserver>,
     pub local_offsets: Option<LocalOffsets>,
     /// Absent unless this kind of consumer reads it.
     pub retry: Option<Arc<Subscription>>,
@@ -54,6 +56,7 @@ impl Group {
         };
         Ok(Self {
             instance: lease.instance.clone(),
+            observer: ConsumeObserver::new(&lease.instance, &options.group),
             retry: retry.transpose()?,
             subscriptions: Mutex::new(subscriptions),
             reported_mismatch: Mutex::default(),

@@ -9,8 +9,10 @@ use liftmq_remoting::transport::BoxFuture;
 use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
+use super::group::Group;
 use super::options::Options;
 use super::{Received, Reject};
+use crate::observe::ConsumeObserver;
 use crate::{Error, ErrorKind, panic};
 
 /// What a call decided about its messages.
@@ -95,18 +97,33 @@ impl Handler {
 /// Makes one call at a time, reusing what it can between them.
 pub(super) struct Caller<'a> {
     handler: &'a Handler,
-    options: &'a Options,
+    pub options: &'a Options,
+    pub observer: &'a Arc<ConsumeObserver>,
     given: Vec<Received>,
     timed_out: Arc<CancellationToken>,
 }
 
 impl<'a> Caller<'a> {
-    pub fn new(handler: &'a Handler, options: &'a Options) -> Self {
-        Self { handler, options, given: Vec::new(), timed_out: Arc::default() }
+    pub fn new(handler: &'a Handler, group: &'a Group) -> Self {
+        Self {
+            handler,
+            options: group.options(),
+            observer: &group.observer,
+            given: Vec::new(),
+            timed_out: Arc::default(),
+        }
     }
 
     /// Handles `messages`, which are of one run and at least one.
     pub async fn call(&mut self, messages: &[Received]) -> Verdicts {
+        if self.observer.wants_messages() {
+            return Box::pin(self.call_watched(messages)).await;
+        }
+        self.call_handler(messages).await
+    }
+
+    pub async fn call_handler(&mut self, messages: &[Received]) -> Verdicts {
+        let started = self.observer.start_timing();
         let panicked = |panic| Verdicts::All(Err(Reject::failure(format!("the handler panicked: {panic}"))));
         self.given.clear();
         self.given.extend(
@@ -133,6 +150,7 @@ impl<'a> Caller<'a> {
             ended = tokio::time::timeout(self.options.grace, &mut call).await.ok();
         }
         let _ = panic::contain(|| drop(call));
+        self.observer.handler_ended(started);
         ended
             .map_or(Verdicts::Dropped, |ended| ended.unwrap_or_else(|panic| panicked(panic::describe(panic))))
     }

@@ -20,6 +20,8 @@ mod push;
 mod received;
 mod reject;
 mod start;
+mod tuning;
+mod watched;
 
 pub use allocate::Allocator;
 pub use filter::Filter;
@@ -29,3 +31,4 @@ pub use push::{PushConsumer, PushConsumerBuilder};
 pub use received::Received;
 pub use reject::Reject;
 pub use start::StartFrom;
+pub use tuning::ConsumerTuning;

@@ -214,6 +214,12 @@ macro_rules! consumer_builder {
                 self
             }
 
+            /// Takes the settings that `tuning` names. Those of other kinds of consumer have no effect.
+            pub fn tuning(mut self, tuning: &$crate::ConsumerTuning) -> Self {
+                tuning.apply(&mut self.options);
+                self
+            }
+
             /// Limits `shutdown`, cutting the grace short if need be. Default: 30 s.
             pub fn shutdown_timeout(mut self, timeout: std::time::Duration) -> Self {
                 self.options.shutdown_timeout = timeout;

@@ -39,6 +39,10 @@ impl Reject {
         Self { action: Action::Retry(None), cause: Some(Error::new(ErrorKind::Handler, text)) }
     }
 
+    pub(super) fn vetoed(cause: Error) -> Self {
+        Self { action: Action::Retry(None), cause: Some(cause) }
+    }
+
     pub(super) fn unreadable(cause: Error) -> Self {
         Self { action: Action::Unreadable, cause: Some(cause) }
     }

@@ -34,6 +34,11 @@ macro_rules! consumer_service {
                     .map_or_else(|_| $crate::Health::of(self.state()), |running| running.health())
             }
 
+            /// What it has fetched and handled so far.
+            pub fn stats(&self) -> $crate::ConsumerStats {
+                self.inner.lifecycle.started().map(|running| running.stats()).unwrap_or_default()
+            }
+
             /// The id under which brokers list this member, once it has started.
             pub fn client_id(&self) -> Option<&str> {
                 self.inner.lifecycle.started().map(|running| running.group.instance.client_id.as_str())

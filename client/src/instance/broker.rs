@@ -51,6 +51,8 @@ pub(crate) struct Broker {
     version: AtomicI32,
     /// Cleared by any answer, usually to a heartbeat, so that no message is spent on finding out.
     unreachable: AtomicBool,
+    /// Why the last connection to its master failed, for the errors of those who wait for it.
+    pub connection_error: Mutex<Option<Error>>,
     /// Whether `avoid_until` is set, which spares healthy brokers a lock and a look at the clock.
     avoided: AtomicBool,
     avoid_until: Mutex<Option<Instant>>,

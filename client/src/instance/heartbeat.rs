@@ -78,6 +78,13 @@ impl Instance {
         self.beat(&self.server(broker, address)).await
     }
 
+    /// Whether the broker's master has had a heartbeat with the current members, on this connection.
+    pub fn is_announced(&self, broker: &Arc<Broker>) -> bool {
+        let Some(server) = broker.master().map(|address| self.server(broker, &address)) else { return false };
+        let last = *server.last.lock();
+        last.is_some_and(|beat| self.is_known_to(&server, &beat))
+    }
+
     /// Announces to each broker's master or, failing that, a replica. A denial is an error, and so
     /// is reaching none. Once one has answered, a silent one is not waited for long.
     pub async fn announce_to(&self, brokers: &[Arc<Broker>]) -> Result<()> {
@@ -115,7 +122,14 @@ impl Instance {
     pub async fn unregister(&self, role: &Role, deadline: Instant) {
         let mut request = Unregister { client_id: self.client_id.clone(), ..Unregister::default() };
         match role {
-            Role::Producer(group) => request.producer_group.clone_from(group),
+            Role::Producer(group) => {
+                request.producer_group.clone_from(group);
+                // A broker removes a producer by its connection, but also forgets where replies to
+                // this id go, and no heartbeat of the other producers would tell it again.
+                if !self.heartbeat_data().producer_data_set.is_empty() {
+                    request.client_id.push_str("-left");
+                }
+            }
             Role::Consumer(group) => request.consumer_group.clone_from(group),
             Role::Guest => return,
         }

@@ -2,8 +2,9 @@
 
 use std::sync::Weak;
 
-use liftmq_remoting::protocol::code;
 use liftmq_remoting::protocol::command::*;
+use liftmq_remoting::protocol::properties::key;
+use liftmq_remoting::protocol::{Record, code};
 use liftmq_remoting::transport::{CallError, CloseReason, Connection, Handler, Responder};
 
 use super::{Instance, Role};
@@ -44,6 +45,9 @@ impl Handler for Incoming {
     fn opened(&self, connection: &Connection) {
         let Some(instance) = self.0.upgrade() else { return };
         instance.heartbeats.failing.lock().remove(connection.address());
+        for broker in instance.brokers.with_master(connection.address()) {
+            *broker.connection_error.lock() = None;
+        }
         instance.report(&Event::ConnectionOpened { address: connection.address().to_string() });
         instance.heartbeats.wake();
     }
@@ -54,8 +58,11 @@ impl Handler for Incoming {
         if !matches!(reason, CloseReason::Local) && instance.heartbeats.failing.lock().insert(address.clone())
         {
             let error = Error::from_call(address, &CallError::Closed { reason: reason.clone(), sent: false });
-            instance.report(&Event::ConnectionFailed { address: address.to_string(), error });
-            instance.brokers.with_master(address).iter().for_each(|broker| instance.suspect(broker));
+            instance.report(&Event::ConnectionFailed { address: address.to_string(), error: error.clone() });
+            for broker in instance.brokers.with_master(address) {
+                *broker.connection_error.lock() = Some(error.clone());
+                instance.suspect(&broker);
+            }
         }
         instance.heartbeats.wake();
     }
@@ -63,6 +70,20 @@ impl Handler for Incoming {
     fn members_changed(&self, notice: MembersChanged, responder: Responder<MembersChanged>) {
         if let Some(instance) = self.0.upgrade() {
             instance.rebalance_group(notice.group);
+        }
+        responder.reply(&());
+    }
+
+    fn check_transaction(&self, check: CheckTransaction, responder: Responder<CheckTransaction>) {
+        let record = Record::split_from(&mut check.record.clone());
+        let group = record.as_ref().ok().and_then(|record| record.property(key::PRODUCER_GROUP));
+        let role = Role::Producer(group.unwrap_or_default().to_owned());
+        self.forward(role, responder, |handler, responder| handler.check_transaction(check, responder));
+    }
+
+    fn push_reply(&self, reply: PushReply, responder: Responder<PushReply>) {
+        if let Some(instance) = self.0.upgrade() {
+            instance.replies.deliver(&reply, responder.connection().address());
         }
         responder.reply(&());
     }

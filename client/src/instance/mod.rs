@@ -11,6 +11,7 @@ mod name_servers;
 mod rebalance;
 mod refresh;
 mod registry;
+mod replies;
 mod route;
 mod rpc;
 
@@ -27,6 +28,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::error::Result;
+use crate::observe::Tracer;
 use crate::settings::Settings;
 use crate::{Event, Health, State};
 
@@ -35,6 +37,8 @@ pub(crate) struct Instance {
     pub client_id: String,
     pub pool: Pool,
     pub brokers: broker::Brokers,
+    pub replies: replies::Replies,
+    pub tracer: Option<Arc<Tracer>>,
     runtime: Handle,
     tasks: TaskTracker,
     stop: CancellationToken,
@@ -56,6 +60,8 @@ impl Instance {
                 tasks: endpoint.tasks.clone(),
                 pool: Pool::new(endpoint, dial),
                 brokers: broker::Brokers::default(),
+                replies: replies::Replies::default(),
+                tracer: settings.observation.trace_topic.as_deref().map(Tracer::new),
                 runtime,
                 stop: CancellationToken::new(),
                 members: Mutex::default(),
@@ -66,6 +72,9 @@ impl Instance {
         });
         instance.spawn(heartbeat::run(instance.clone()));
         instance.spawn(refresh::run(instance.clone()));
+        if let Some(tracer) = instance.tracer.clone() {
+            instance.spawn(tracer.run(instance.clone()));
+        }
         // Also dropped with the runtime, which must not leave the instance to be found again.
         let stop_when_dropped = instance.stop.clone().drop_guard();
         let rebalancing = rebalance::run(instance.clone());
@@ -91,7 +100,7 @@ impl Instance {
         self.members.lock().iter().filter_map(|seat| seat.member.clone()).collect()
     }
 
-    fn report(&self, event: &Event) {
+    pub fn report(&self, event: &Event) {
         self.members().iter().for_each(|member| member.reporter().report(event.clone()));
     }
 

@@ -53,6 +53,19 @@ impl Instance {
     /// The successful answers, of which there is at least one.
     pub async fn ask_name_servers<C: Command + Sync>(&self, command: &C) -> Result<Vec<C::Reply>> {
         let servers = self.name_servers().await?;
+        let failure = match self.ask_each(&servers, command).await {
+            Err(error) if error.kind() == ErrorKind::NoNameServer => error,
+            answers => return answers,
+        };
+        // The application's source may know of their successors.
+        let _ = self.discover_name_servers().await;
+        match self.name_servers().await {
+            Ok(current) if current != servers => self.ask_each(&current, command).await,
+            _ => Err(failure),
+        }
+    }
+
+    async fn ask_each<C: Command + Sync>(&self, servers: &[String], command: &C) -> Result<Vec<C::Reply>> {
         let ask = |(index, address)| async move { (index, self.call(address, command).await) };
         let mut calls: FuturesUnordered<_> =
             servers.iter().map(String::as_str).enumerate().map(ask).collect();
@@ -76,7 +89,9 @@ impl Instance {
             waiting.remove(&servers[index]);
             match result {
                 Ok(answer) => answers.push((index, answer)),
-                Err(error) if error.code().is_some() => refusal = Some(error),
+                Err(error) if error.code().is_some() || error.kind() == ErrorKind::Vetoed => {
+                    refusal = Some(error)
+                }
                 Err(error) => failures.push(error.to_string()),
             }
         }

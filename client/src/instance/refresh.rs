@@ -162,12 +162,8 @@ pub(super) async fn run(instance: Arc<Instance>) {
         let failure = failures.into_iter().find_map(|(error, topic)| {
             error.filter(|error| error.kind() != ErrorKind::NoRoute || !topic.starts_with(RETRY_PREFIX))
         });
-        match failure {
-            Some(error) if is_full => instance.report(&Event::BackgroundError { error }),
-            Some(error) if error.kind() == ErrorKind::NoNameServer => {
-                drop(instance.discover_name_servers().await)
-            }
-            _ => {}
+        if let Some(error) = failure.filter(|_| is_full) {
+            instance.report(&Event::BackgroundError { error });
         }
         tokio::time::sleep(MIN_GAP.min(interval)).await;
     }

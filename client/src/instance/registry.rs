@@ -58,6 +58,9 @@ impl Lease {
     /// Leaves the group and, as the last user, stops the instance and joins its tasks.
     pub async fn release(self, deadline: Instant) {
         let instance = self.instance.clone();
+        if let Some(tracer) = &instance.tracer {
+            tracer.flush(&instance, deadline).await;
+        }
         // The seat stays taken until the brokers know, so that a successor gets a different client id.
         if self.withdraw() {
             instance.unregister(&self.role, deadline).await;

@@ -80,7 +80,7 @@ impl Board {
     }
 
     pub fn fail(&self, slot: u16, error: SendError) {
-        self.except(slot, Slot::Failed(error));
+        self.except(slot, Slot::Failed(self.ledger.observer.failed(error)));
     }
 
     pub fn redirect(&self, slot: u16, to: Ticket) {

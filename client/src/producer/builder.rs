@@ -5,11 +5,12 @@ use std::time::Duration;
 use liftmq_remoting::protocol::compression::Codec;
 use liftmq_remoting::protocol::{MAX_FRAME_SIZE, batch};
 
-use super::{DefaultProducer, Inner, QueueSelector};
-use crate::Error;
+use super::transaction::Checker;
+use super::{DefaultProducer, Inner, QueueSelector, Verdict};
 use crate::event::Listener;
 use crate::lifecycle::Lifecycle;
 use crate::settings::{Settings, positive};
+use crate::{BoxError, Error, Received};
 
 const MEBIBYTE: usize = 1024 * 1024;
 /// What a frame holds beside the largest header.
@@ -18,7 +19,8 @@ const MAX_BODY_LIMIT: usize = MAX_FRAME_SIZE - MEBIBYTE / 2;
 const MAX_BATCH_BYTES: usize = 4 * MEBIBYTE;
 
 /// How large bodies are compressed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Compression {
     /// Not at all.
@@ -40,6 +42,7 @@ pub struct ProducerBuilder {
     listener: Listener,
     group: String,
     tuning: Tuning,
+    checker: Option<Checker>,
 }
 
 pub(super) struct Config {
@@ -48,6 +51,7 @@ pub(super) struct Config {
     /// The name on the wire.
     pub group: String,
     pub tuning: Tuning,
+    pub checker: Option<Checker>,
 }
 
 #[derive(Clone)]
@@ -92,7 +96,7 @@ impl ProducerBuilder {
             auto_create_queues: 4,
             shutdown_timeout: Duration::from_secs(30),
         };
-        Self { settings: Settings::default(), listener: Listener::default(), group, tuning }
+        Self { settings: Settings::default(), listener: Listener::default(), group, tuning, checker: None }
     }
 
     service_settings!();
@@ -108,6 +112,18 @@ impl ProducerBuilder {
     /// By default such messages take their queue a batch at a time, evenly over time.
     pub fn selector(mut self, selector: impl QueueSelector) -> Self {
         self.tuning.selector = Some(Arc::new(selector));
+        self
+    }
+
+    /// Decides the group's transactions that were left open, by this process or an earlier one. An
+    /// error, a panic or taking over 30 s counts as [`Verdict::NotYet`]. Up to 8 checks run at once.
+    ///
+    /// Brokers ask only producers that they know, so declare the transactions' [`topic`](Self::topic)s.
+    pub fn transaction_checker<F>(mut self, checker: impl Fn(Received) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<Verdict, BoxError>> + Send + 'static,
+    {
+        self.checker = Some(Arc::new(move |message| Box::pin(checker(message))));
         self
     }
 
@@ -216,7 +232,7 @@ impl ProducerBuilder {
 
     /// Checks the settings. Nothing connects before `start`.
     pub fn build(self) -> Result<DefaultProducer, Error> {
-        let Self { settings, listener, group, tuning } = self;
+        let Self { settings, listener, group, tuning, checker } = self;
         let settings = settings.checked()?;
         let group = settings.namespace.group(&group)?;
         tuning.topics.iter().try_for_each(|topic| settings.namespace.topic(topic).map(drop))?;
@@ -233,7 +249,7 @@ impl ProducerBuilder {
                 return Err(Error::invalid(format!("`{setting}` is {value}, and must be from 1 to {limit}")));
             }
         }
-        let config = Arc::new(Config { settings, listener, group, tuning });
+        let config = Arc::new(Config { settings, listener, group, tuning, checker });
         Ok(DefaultProducer(Arc::new(Inner { config, lifecycle: Lifecycle::new("producer") })))
     }
 }

@@ -54,6 +54,10 @@ impl SendError {
         &self.0.message
     }
 
+    pub(crate) fn message_mut(&mut self) -> &mut Message {
+        &mut self.0.message
+    }
+
     /// Gives the message back. Sent again, it keeps its id.
     pub fn into_message(self) -> Message {
         self.0.message

@@ -139,6 +139,11 @@ impl Producer {
 
     #[inline]
     fn prepare(&self, mut message: Message, now: Instant) -> Result<Entry, Box<Refused>> {
+        if self.observer.wants_messages()
+            && let Err(veto) = self.observer.begin(&mut message, now)
+        {
+            return Err(Refused::failed(message, veto));
+        }
         let tuning = &self.config.tuning;
         let is_flawed = message.options.as_ref().is_some_and(|options| options.flaw.is_some());
         let body_len = message.body.len();

@@ -1,18 +1,22 @@
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
 use super::{Outcome, SendError};
 use crate::error::{Error, Result};
 use crate::event::Reporter;
+use crate::observe::SendObserver;
 
 /// Counts failed sends whose result nobody will read, for `flush` and `shutdown` to report.
 pub(super) struct Ledger {
+    pub observer: Arc<SendObserver>,
     reporter: Reporter,
     failures: Mutex<Option<([u64; 3], Error)>>,
 }
 
 impl Ledger {
-    pub fn new(reporter: Reporter) -> Self {
-        Self { reporter, failures: Mutex::default() }
+    pub fn new(reporter: Reporter, observer: Arc<SendObserver>) -> Self {
+        Self { observer, reporter, failures: Mutex::default() }
     }
 
     pub fn record(&self, failure: SendError) {

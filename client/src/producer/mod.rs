@@ -13,13 +13,17 @@ mod ledger;
 mod link;
 mod outbox;
 mod plan;
+mod recall;
 mod receipt;
 mod request;
+mod request_reply;
 mod retry;
 pub mod selector;
 mod service;
 mod spread;
 mod topic;
+mod transaction;
+mod tuning;
 
 use std::fmt;
 use std::sync::Arc;
@@ -30,9 +34,11 @@ pub use error::{Outcome, SendError};
 pub use receipt::Receipt;
 pub use selector::QueueSelector;
 use service::Producer;
+pub use transaction::{Transaction, Verdict};
+pub use tuning::ProducerTuning;
 
 use crate::lifecycle::Lifecycle;
-use crate::{Error, Health, Message, Queue, State};
+use crate::{Error, Health, Message, ProducerStats, Queue, State};
 
 /// Sends messages. Clones are cheap and share one producer.
 ///
@@ -183,6 +189,14 @@ impl DefaultProducer {
         }
     }
 
+    /// What it has sent so far, and what is pending.
+    pub fn stats(&self) -> ProducerStats {
+        self.0.lifecycle.started().map_or_else(ProducerStats::default, |producer| {
+            let pending = producer.outbox.lock().budget.load;
+            producer.observer.stats(pending.messages, pending.bytes)
+        })
+    }
+
     #[cold]
     fn refuse(&self, message: Message) -> SendError {
         SendError::not_stored(message, self.0.lifecycle.refusal("send"))
@@ -191,7 +205,12 @@ impl DefaultProducer {
     /// The outbox knows only that it is closed; the error should name the state.
     #[cold]
     fn explain(&self, error: SendError) -> SendError {
-        if error.kind() == crate::ErrorKind::WrongState { self.refuse(error.into_message()) } else { error }
+        let is_closed = error.kind() == crate::ErrorKind::WrongState;
+        let error = if is_closed { self.refuse(error.into_message()) } else { error };
+        match self.0.lifecycle.started() {
+            Some(producer) => producer.observer.refused(error),
+            None => error,
+        }
     }
 }
 

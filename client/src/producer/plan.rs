@@ -122,9 +122,11 @@ pub(super) fn why_late(target: &Target, spread: &Spread, batch: &Batch) -> Error
         let place = broker
             .master()
             .map_or("with no master".to_owned(), |address| format!("at {}", address.escape_debug()));
+        let cause =
+            broker.connection_error.lock().as_ref().map(|error| format!(" ({error})")).unwrap_or_default();
         broker
             .is_unreachable()
-            .then(|| format!("broker {} {place} is unreachable", broker.name.escape_debug()))
+            .then(|| format!("broker {} {place} is unreachable{cause}", broker.name.escape_debug()))
     };
     let cause = match target {
         Target::Unrouted => Some("the name servers had not given the topic's route".to_owned()),

@@ -38,6 +38,10 @@ impl Receipt {
             .map_or(self.slot.into(), |slots| slots.partition_point(|slot| *slot < self.slot))
     }
 
+    pub(crate) fn reply_field(&self, name: &str) -> Option<&str> {
+        self.stored().reply.get(name)
+    }
+
     /// The id that consumers see, which stays the same through retries.
     pub fn id(&self) -> &str {
         self.id.as_str()

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use liftmq_remoting::protocol::batch::{BatchWriter, COPY_LIMIT, OVERHEAD};
 use liftmq_remoting::protocol::command::{Command, SendMessage};
 use liftmq_remoting::protocol::properties::{self, key};
-use liftmq_remoting::protocol::{FieldValue, Fields, Header, names, version};
+use liftmq_remoting::protocol::{FieldValue, Fields, Header, names, sys_flag, version};
 use liftmq_remoting::transport::{Priority, Request};
 
 use super::batch::{Batch, Entry};
 use super::builder::Config;
 use crate::Queue;
 use crate::message::Kind;
+use crate::observe::TopicMeter;
 
 const ID_PREFIX: &[u8] = b"UNIQ_KEY\x01";
 /// A broker that adds more than this to each message gets no batches: the room left beside a
@@ -32,6 +33,7 @@ pub(super) enum KeyInHeader {
 /// The part of a request that is the same for all of a topic's sends, encoded once.
 pub(super) struct TopicHeader {
     pub wire_name: String,
+    pub meter: TopicMeter,
     fields: Fields,
     /// Ends the id's property, and adds those that every message gets.
     properties_tail: String,
@@ -46,7 +48,9 @@ impl TopicHeader {
         i32::from(config.tuning.auto_create_queues.max(1)).push_to("d", &mut fields);
         let mut properties_tail = char::from(properties::VALUE_END).to_string();
         properties::set(&mut properties_tail, key::INSTANCE_ID, &config.settings.namespace.0);
-        Self { wire_name, fields, properties_tail }
+        let namespace = &config.settings.namespace;
+        let meter = TopicMeter::new(&namespace.unwrap(&config.group), &namespace.unwrap(&wire_name));
+        Self { wire_name, meter, fields, properties_tail }
     }
 
     #[inline]
@@ -82,13 +86,19 @@ impl Envelope {
     pub fn request(&self, batch: &Batch, config: &Config, born_millis: i64) -> Request {
         let first = &batch.entries[0];
         let is_batch = self.is_batch_frame(batch);
-        let mut header = Header::new(if is_batch { SendMessage::CODE_BATCH } else { SendMessage::CODE });
+        let kind = first.message.kind();
+        let mut header = Header::new(match kind {
+            _ if is_batch => SendMessage::CODE_BATCH,
+            Kind::Reply => SendMessage::CODE_REPLY,
+            _ => SendMessage::CODE,
+        });
         let fields = &mut header.fields;
         *fields = Fields::with_capacity(320 + first.message.properties.len());
         fields.append(&self.topic.fields);
         self.queue.id().push_to("e", fields);
         let codec = config.tuning.codec.filter(|_| batch.is_compressed());
-        codec.map_or(0, |codec| codec.sys_flag()).push_to("f", fields);
+        let transaction = if kind == Kind::Half { sys_flag::TRANSACTION_PREPARED } else { 0 };
+        (codec.map_or(0, |codec| codec.sys_flag()) | transaction).push_to("f", fields);
         born_millis.push_to("g", fields);
         fields.push("n", &self.queue.host().name);
 
@@ -108,7 +118,12 @@ impl Envelope {
             self.batch_body(batch)
         } else {
             first.message.get_flag().push_to("h", fields);
-            fields.push_joined("i", &self.topic.properties(first, ""));
+            let mut half = String::new();
+            if kind == Kind::Half {
+                properties::push(&mut half, key::TRANSACTION, "true");
+                properties::push(&mut half, key::PRODUCER_GROUP, &config.group);
+            }
+            fields.push_joined("i", &self.topic.properties(first, &half));
             vec![first.wire_body().clone()]
         };
         Request { header, body, priority: Priority::Bulk }

@@ -51,6 +51,8 @@ impl Fault {
             (_, ErrorKind::InvalidMessage) => Self::Illegal,
             (code::GO_AWAY, _) => Self::GoingAway,
             (code::SYSTEM_ERROR, _) if remark.contains("is illegal") => Self::WrongPlace,
+            // A reply's requester is not connected to this broker, which is no fault of the broker.
+            (code::SYSTEM_ERROR, _) if remark.contains("push reply message") => Self::WrongPlace,
             (code::SYSTEM_ERROR, _) => Self::Erred,
             (code::SERVICE_NOT_AVAILABLE | code::NO_BUYER_ID | code::NOT_IN_CURRENT_UNIT, _) => {
                 Self::Unavailable

@@ -1,8 +1,10 @@
 //! A running producer: what its senders and its dispatcher share, and how it starts and ends.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures_util::future::try_join_all;
+use liftmq_remoting::transport::Handler;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -14,9 +16,11 @@ use super::lane::Target;
 use super::ledger::Ledger;
 use super::outbox::Outbox;
 use super::topic::Topic;
+use super::transaction::Checks;
 use crate::error::{ErrorKind, Result};
 use crate::event::Reporter;
 use crate::instance::{Broker, Instance, Lease, Member, Role, Route};
+use crate::observe::SendObserver;
 
 pub(super) struct Producer {
     pub config: Arc<Config>,
@@ -30,6 +34,12 @@ pub(super) struct Producer {
     /// Bounded by the windows: it carries one reply for each request in flight.
     pub signals: mpsc::UnboundedSender<Signal>,
     pub callbacks: mpsc::Sender<callback::Job>,
+    /// The reply topics of the clusters that requests have gone to.
+    pub reply_topics: Mutex<BTreeSet<String>>,
+    /// Cancelled once the last send has ended.
+    pub ended: CancellationToken,
+    pub observer: Arc<SendObserver>,
+    checks: Option<Checks>,
     ledger: Arc<Ledger>,
 }
 
@@ -42,7 +52,9 @@ impl Producer {
         let (reporter, events) = config.listener.open();
         let (signals, signal_receiver) = mpsc::unbounded_channel();
         let (callbacks, jobs) = mpsc::channel(callback::BACKLOG);
-        let ledger = Arc::new(Ledger::new(reporter.clone()));
+        let observer = Arc::new(SendObserver::new(&lease.instance, &config.group));
+        let ledger = Arc::new(Ledger::new(reporter.clone(), observer.clone()));
+        let (checks, check_runner) = config.checker.clone().map(Checks::open).unzip();
         let producer = Arc::new(Self {
             instance: lease.instance.clone(),
             outbox: Mutex::new(Outbox::new(config.clone(), ledger.clone())),
@@ -52,6 +64,10 @@ impl Producer {
             reporter,
             signals,
             callbacks,
+            reply_topics: Mutex::default(),
+            ended: CancellationToken::new(),
+            observer,
+            checks,
             ledger,
         });
         lease.register(producer.clone());
@@ -59,12 +75,17 @@ impl Producer {
 
         let (dispatcher, running) = (Dispatcher::new(producer.clone(), signal_receiver), producer.clone());
         let task = events.beside(async move {
-            let drained = CancellationToken::new();
+            let drained = running.ended.clone();
+            let checking =
+                check_runner.map(|runner| tokio::spawn(runner.run(running.clone(), drained.clone())));
             let callbacks = tokio::spawn(callback::run(jobs, drained.clone(), running.reporter.clone()));
             let drained = drained.drop_guard();
             let deadline = dispatcher.run(stop).await;
             drop(drained);
             let _ = tokio::time::timeout_at(deadline, callbacks).await;
+            if let Some(checking) = checking {
+                let _ = tokio::time::timeout_at(deadline, checking).await;
+            }
             lease.release(deadline).await;
             running.ledger.settle()
         });
@@ -115,13 +136,18 @@ impl Member for Producer {
     }
 
     fn topics(&self) -> Vec<String> {
-        self.outbox.lock().topics.values().map(|topic| topic.header.wire_name.clone()).collect()
+        let mut topics = Vec::from_iter(self.reply_topics.lock().iter().cloned());
+        topics.extend(self.outbox.lock().topics.values().map(|topic| topic.header.wire_name.clone()));
+        topics
     }
 
     /// Beyond the instance's routes, a producer has those of topics that it is about to create,
     /// and messages for queues that have left their route.
-    fn brokers(&self, _: &Instance) -> Vec<Arc<Broker>> {
+    fn brokers(&self, instance: &Instance) -> Vec<Arc<Broker>> {
         let mut brokers = Vec::new();
+        for route in self.reply_topics.lock().iter().filter_map(|topic| instance.cached_route(topic)) {
+            brokers.extend(route.brokers.iter().cloned());
+        }
         for topic in self.outbox.lock().topics.values() {
             brokers.extend(topic.route.iter().flat_map(|route| route.brokers.clone()));
             brokers.extend(topic.lanes.iter().filter_map(|lane| match &lane.target {
@@ -130,6 +156,10 @@ impl Member for Producer {
             }));
         }
         brokers
+    }
+
+    fn handler(&self) -> Option<&dyn Handler> {
+        self.checks.as_ref().map(|checks| checks as _)
     }
 
     fn route_changed(&self, topic: &str) {

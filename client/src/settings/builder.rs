@@ -81,6 +81,38 @@ macro_rules! connection_settings {
             self
         }
 
+        /// Adds a hook, which sees sends, deliveries and remote calls.
+        pub fn hook(mut self, hook: std::sync::Arc<dyn $crate::Hook>) -> Self {
+            self.settings.observation.hooks.add(hook);
+            self
+        }
+
+        /// Writes RocketMQ's trace records, which its dashboard shows. Default: off.
+        pub fn trace(mut self, on: bool) -> Self {
+            self.settings.trace(on);
+            self
+        }
+
+        /// Writes trace records to this topic instead of `RMQ_SYS_TRACE_TOPIC`, and turns them on.
+        pub fn trace_topic(mut self, topic: impl Into<String>) -> Self {
+            self.settings.observation.trace_topic = Some(topic.into());
+            self
+        }
+
+        /// Makes a span of each send and delivery with OpenTelemetry's global tracer, and carries
+        /// its context in the message with the global propagator. Default: off.
+        #[cfg(feature = "otel")]
+        pub fn opentelemetry(mut self, on: bool) -> Self {
+            self.settings.observation.opentelemetry = on;
+            self
+        }
+
+        /// Replaces the settings that `config` names. Fails if they are incomplete, or if a file
+        /// that they name cannot be read.
+        pub fn config(mut self, config: &$crate::ClientConfig) -> std::result::Result<Self, $crate::Error> {
+            config.apply(&mut self.settings).map(|()| self)
+        }
+
         /// Limits connecting, and each request other than a send or a long poll. Default: 3 s.
         pub fn request_timeout(mut self, timeout: std::time::Duration) -> Self {
             self.settings.request_timeout = timeout;

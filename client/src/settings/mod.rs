@@ -2,6 +2,7 @@
 
 #[macro_use]
 mod builder;
+mod config;
 mod credentials;
 mod resolver;
 #[cfg(feature = "tls")]
@@ -12,6 +13,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use config::ClientConfig;
 pub(crate) use credentials::Identity;
 pub use credentials::{Credentials, CredentialsProvider};
 use liftmq_remoting::protocol::{Encoding, names};
@@ -22,6 +24,7 @@ pub use tls::Tls;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::name::Namespace;
+use crate::observe::Observation;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Settings {
@@ -39,6 +42,7 @@ pub(crate) struct Settings {
     pub zone: String,
     pub client_name: String,
     pub encoding: Encoding,
+    pub observation: Observation,
     pub request_timeout: Duration,
     pub heartbeat_interval: Duration,
     pub route_refresh_interval: Duration,
@@ -61,6 +65,7 @@ impl Default for Settings {
             zone: String::new(),
             client_name: String::new(),
             encoding: Encoding::Binary,
+            observation: Observation::default(),
             request_timeout: Duration::from_secs(3),
             heartbeat_interval: Duration::from_secs(30),
             route_refresh_interval: Duration::from_secs(30),
@@ -73,6 +78,11 @@ impl Settings {
     pub fn add_name_servers(&mut self, list: &str) {
         let addresses = list.split([';', ',']).map(str::trim).filter(|address| !address.is_empty());
         self.name_servers.extend(addresses.map(str::to_owned));
+    }
+
+    pub fn trace(&mut self, on: bool) {
+        let topic = &mut self.observation.trace_topic;
+        *topic = on.then(|| topic.take().unwrap_or_else(|| names::TRACE_TOPIC.to_owned()));
     }
 
     /// Fills in what the environment provides, and refuses what cannot work.
@@ -99,6 +109,9 @@ impl Settings {
             return Err(Error::invalid(format!(
                 "the namespace {namespace:?} holds {character:?}; use only ASCII letters, digits and | _ -"
             )));
+        }
+        if let Some(topic) = &self.observation.trace_topic {
+            self.namespace.topic(topic)?;
         }
         if !self.client_name.bytes().all(|byte| byte.is_ascii_graphic()) {
             // Java and Go sort client ids differently beyond ASCII.

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 #[derive(Clone, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Tls {
-    roots: Vec<Vec<u8>>,
+    pub(super) roots: Vec<Vec<u8>>,
     identity: Option<(Vec<u8>, Vec<u8>)>,
     pub(crate) server_name: Option<String>,
 }

@@ -30,6 +30,7 @@ pub struct Setup {
     test: &'static str,
     name_servers: usize,
     brokers: usize,
+    is_ipv6: bool,
     access: Access,
     mock: MockClusterBuilder,
     name_server_settings: Vec<String>,
@@ -50,6 +51,7 @@ impl Setup {
             test,
             name_servers: 1,
             brokers: 1,
+            is_ipv6: false,
             access: Access::default(),
             mock: mock_like_apache(),
             name_server_settings: Vec::new(),
@@ -75,6 +77,14 @@ impl Setup {
     /// Up to three. Their labels are their names.
     pub fn brokers(self, count: usize) -> Self {
         Self { brokers: count, ..self }
+    }
+
+    /// Runs the servers on `::1`.
+    pub fn ipv6(self) -> Self {
+        Self { is_ipv6: true, ..self }
+            .mock(|mock| mock.bind(std::net::Ipv6Addr::LOCALHOST.into()))
+            .apache_name_server(["bindAddress=::1"])
+            .apache_broker(["bindAddress=::1", "brokerIP1=::1", "brokerIP2=::1"])
     }
 
     pub fn mock(mut self, amend: impl FnOnce(MockClusterBuilder) -> MockClusterBuilder) -> Self {
@@ -132,7 +142,8 @@ impl Setup {
         for jvm in jvms.values_mut() {
             jvm.await_boot().await;
         }
-        let name_server = jvms.values().map(Jvm::address).collect::<Vec<_>>().join(";");
+        let address = |jvm: &Jvm| if self.is_ipv6 { format!("[::1]:{}", jvm.port) } else { jvm.address() };
+        let name_server = jvms.values().map(address).collect::<Vec<_>>().join(";");
         let cluster = Cluster::new(target, test, name_server, access, None);
         let mut own = OwnCluster { cluster, jvms, broker_settings, broker_files, scratch: Some(scratch) };
         let brokers = &[BROKER_A, BROKER_B, BROKER_C][..self.brokers];

@@ -1,4 +1,9 @@
 //! Tests that start a cluster of their own, to configure it or to kill its servers.
 
+mod acl;
+mod addresses;
+mod five;
 mod harness;
 mod producer;
+mod proxy;
+mod tls;

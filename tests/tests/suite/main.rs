@@ -4,6 +4,7 @@ mod harness;
 mod interop;
 mod mock_peers;
 mod producer;
+mod production;
 mod wire;
 mod wire_admin;
 mod wire_group;

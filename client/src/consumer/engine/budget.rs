@@ -26,6 +26,10 @@ impl Budget {
         Self { limit, held: 0, reserved: 0, reserved_by_broker: FxHashMap::default(), freed: 0 }
     }
 
+    pub fn held(&self) -> usize {
+        self.held
+    }
+
     /// What to reserve for a reply of about this size.
     pub fn estimate(&self, reply_size: usize) -> usize {
         reply_size.min(self.limit / 4)

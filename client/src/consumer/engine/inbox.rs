@@ -18,6 +18,7 @@ use crate::consumer::options::{Options, Style};
 use crate::consumer::page::Page;
 use crate::consumer::{Received, Reject};
 use crate::error::Result;
+use crate::observe::ConsumeCounts;
 
 /// A queue pulls ahead until this many messages wait, and is woken at half of that.
 pub(super) const PREFETCH: usize = 512;
@@ -35,6 +36,7 @@ pub(in crate::consumer) enum Claim {
 pub(in crate::consumer) struct Inbox {
     pub(super) tracks: FxHashMap<TrackId, Track>,
     pub(super) budget: Budget,
+    pub counts: ConsumeCounts,
     next_id: u64,
     /// Queues that may have something to hand over, in turn.
     ready: VecDeque<TrackId>,
@@ -57,11 +59,12 @@ pub(in crate::consumer) struct Inbox {
 }
 
 impl Inbox {
-    pub(super) fn new(options: &Options) -> Self {
+    pub(super) fn new(options: &Options, counts: ConsumeCounts) -> Self {
         let calls = options.concurrency;
         Self {
             tracks: FxHashMap::default(),
             budget: Budget::new(options.max_buffered_bytes),
+            counts,
             next_id: 0,
             ready: VecDeque::new(),
             starved: Vec::new(),
@@ -144,10 +147,14 @@ impl Inbox {
         let mut freed = 0;
         for (index, message) in messages.iter().enumerate() {
             match verdict(index) {
-                Ok(()) => freed += track.finish(message).unwrap_or(0),
+                Ok(()) => {
+                    self.counts.handled(1);
+                    freed += track.finish(message).unwrap_or(0);
+                }
                 // Failing because it was cancelled is no fault of the message. It stays uncommitted.
                 Err(_) if track.is_leaving || !track.owns(message) => {}
                 Err(reject) => {
+                    self.counts.failed();
                     track.rejected.push((message.clone(), reject));
                     track.wake.notify_one();
                     if self.is_orderly {
@@ -194,9 +201,11 @@ impl Inbox {
 
     pub(super) fn add(&mut self, id: TrackId, page: Arc<Page>, weight: usize) {
         let Some(track) = self.tracks.get_mut(&id) else { return };
+        self.counts.fetched(page.items.len());
         track.add(page, weight);
         let held = track.share.held + weight;
         self.budget.set_held(&mut track.share, held);
+        self.counts.buffered(self.budget.held());
         self.offer(id);
     }
 
@@ -235,6 +244,7 @@ impl Inbox {
     }
 
     pub(super) fn feed_starved(&mut self) {
+        self.counts.buffered(self.budget.held());
         if !self.starved.is_empty() && self.budget.take_freed(self.ready.is_empty()) {
             for id in self.starved.drain(..) {
                 if let Some(track) = self.tracks.get_mut(&id) {

@@ -31,7 +31,7 @@ use super::options::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Reporter;
 use crate::instance::{Lease, Member, Role};
-use crate::{Health, Queue, State, clock};
+use crate::{ConsumerStats, Health, Queue, State, clock};
 
 /// The most of a shutdown's time that is kept back from handlers, for committing and leaving.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(1);
@@ -63,7 +63,7 @@ impl Engine {
         let (reporter, events) = config.listener.open();
         let group = Group::new(config, &lease, reporter).await?;
         let engine = Arc::new_cyclic(|engine| Self {
-            inbox: Mutex::new(Inbox::new(group.options())),
+            inbox: Mutex::new(Inbox::new(group.options(), group.observer.counts())),
             group,
             started_millis: clock::now_millis(),
             dropped_calls: AtomicUsize::new(0),
@@ -123,6 +123,10 @@ impl Engine {
             deadline,
             committed.and(super::handler::dropped_calls_error(self.dropped_calls.load(Ordering::Relaxed))),
         )
+    }
+
+    pub fn stats(&self) -> ConsumerStats {
+        self.inbox.lock().counts.totals
     }
 
     pub fn subscription(&self, wire_topic: &str) -> Option<Arc<Subscription>> {

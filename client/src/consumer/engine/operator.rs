@@ -116,7 +116,7 @@ impl Handler for Operator {
                 Err(flaw) => return responder.fail(code::SYSTEM_ERROR, flaw),
             };
             let began = Instant::now();
-            let verdict = Caller::new(handler, options).call(&[message]).await.take(0);
+            let verdict = Caller::new(handler, &engine.group).call(&[message]).await.take(0);
             let (consume_result, remark) = match verdict.map_err(|reject| reject.cause) {
                 Ok(()) => ("CR_SUCCESS", None),
                 Err(None) => ("CR_LATER", None),

@@ -1,3 +1,4 @@
+mod delivery;
 mod poller;
 mod popped;
 mod worker;

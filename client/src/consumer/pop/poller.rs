@@ -22,7 +22,8 @@ use crate::consumer::{Filter, Reject};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Reporter;
 use crate::instance::{Lease, Member, Role};
-use crate::{Health, Queue, State, clock};
+use crate::observe::ConsumeCounts;
+use crate::{ConsumerStats, Health, Queue, State, clock};
 
 /// The broker refuses more.
 const MOST_PER_POP: usize = 32;
@@ -51,6 +52,7 @@ struct Polls {
 pub(super) struct Poller {
     pub group: Arc<Group>,
     pub stop: CancellationToken,
+    pub counts: Arc<Mutex<ConsumeCounts>>,
     polls: Mutex<Polls>,
     changed: Notify,
     tasks: TaskTracker,
@@ -64,8 +66,10 @@ impl Poller {
     ) -> Result<(Arc<Self>, impl Future<Output = Result<()>> + Send + 'static)> {
         let lease = Lease::acquire(&config.settings, Role::Consumer(config.options.group.clone()))?;
         let (reporter, events) = config.listener.open();
+        let group = Arc::new(Group::new(config, &lease, reporter).await?);
         let poller = Arc::new(Self {
-            group: Arc::new(Group::new(config, &lease, reporter).await?),
+            counts: Arc::new(Mutex::new(group.observer.counts())),
+            group,
             stop,
             polls: Mutex::default(),
             changed: Notify::new(),
@@ -110,7 +114,14 @@ impl Poller {
                 polls.arrived.retain(|message| message.visible_at > now);
                 if !polls.arrived.is_empty() {
                     let count = most.min(polls.arrived.len());
-                    return Ok(polls.arrived.drain(..count).collect());
+                    let taken: Vec<_> = polls.arrived.drain(..count).collect();
+                    drop(polls);
+                    let passed: Vec<_> =
+                        taken.into_iter().filter_map(|message| self.hand_over(message)).collect();
+                    if passed.is_empty() {
+                        continue;
+                    }
+                    return Ok(passed);
                 }
                 let key = |(subscription, site): &(Arc<Subscription>, Queue)| {
                     (subscription.topic().to_owned(), site.host().index)
@@ -249,6 +260,7 @@ impl Poller {
             };
             screened.unwrap_or_else(|error| group.reporter.error(error));
         }
+        self.counts.lock().fetched(wanted.len());
         Ok(wanted)
     }
 
@@ -258,6 +270,10 @@ impl Poller {
 
     pub async fn unsubscribe(&self, topic: &str) -> Result<()> {
         self.group.unsubscribe(topic)
+    }
+
+    pub fn stats(&self) -> ConsumerStats {
+        self.counts.lock().totals
     }
 
     pub fn health(&self) -> Health {

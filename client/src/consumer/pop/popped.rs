@@ -16,6 +16,7 @@ use liftmq_remoting::protocol::{DecodeError, Record};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::delivery::Delivery;
 use crate::consumer::group::Group;
 use crate::consumer::hand_back::Fate;
 use crate::consumer::page::{Item, Run};
@@ -35,6 +36,8 @@ pub struct Popped {
     pub(super) visible_at: Instant,
     checkpoint: Checkpoint,
     group: Arc<Group>,
+    /// Set while the application has it.
+    pub(super) delivery: Option<Delivery>,
 }
 
 impl Popped {
@@ -45,7 +48,8 @@ impl Popped {
 
     /// Marks it finished. After its invisible time that is still tried, but fails with
     /// [`Timeout`](ErrorKind::Timeout), as the message may come again.
-    pub async fn ack(self) -> Result<(), Error> {
+    pub async fn ack(mut self) -> Result<(), Error> {
+        self.end_delivery(true);
         let in_time = self.check_in_time();
         let request = Ack {
             group: self.group.name().into(),
@@ -89,11 +93,13 @@ impl Popped {
 
     /// Gives it up, to come again after `delay`. That counts as a retry.
     pub async fn postpone(mut self, delay: Duration) -> Result<(), Error> {
+        self.end_delivery(false);
         self.extend(delay).await
     }
 
     /// Has it come again, or be dead-lettered, as `reject` and the retry limit say.
-    pub async fn reject(self, reject: impl Into<Reject>) -> Result<(), Error> {
+    pub async fn reject(mut self, reject: impl Into<Reject>) -> Result<(), Error> {
+        self.end_delivery(false);
         let reject = reject.into();
         self.group.report_failure(&self, &reject);
         match self.group.fate(&self, &reject) {
@@ -124,7 +130,7 @@ impl Deref for Popped {
     type Target = Received;
 
     fn deref(&self) -> &Received {
-        &self.message
+        self.delivery.as_ref().and_then(Delivery::amended).unwrap_or(&self.message)
     }
 }
 
@@ -171,12 +177,13 @@ pub(super) fn decode(
         let item = Item::new(record, offset.max(0) as u64, group.options().max_body_size);
         let message =
             Received { failures: earlier.unwrap_or(0).max(0) as u32, ..Received::alone(item, Arc::new(run)) };
-        messages.push(Popped { message, visible_at, checkpoint, group: group.clone() });
+        messages.push(Popped { message, visible_at, checkpoint, group: group.clone(), delivery: None });
     }
     Ok(messages)
 }
 
-pub(super) async fn ack_all(messages: Vec<Popped>) -> Result<()> {
+pub(super) async fn ack_all(mut messages: Vec<Popped>) -> Result<()> {
+    messages.iter_mut().for_each(|message| message.end_delivery(true));
     let in_time = messages.iter().try_for_each(Popped::check_in_time);
     let fits = |message: &Popped| {
         (0..MAX_ACK_SPAN).contains(&message.checkpoint.offset.saturating_sub(message.checkpoint.start))

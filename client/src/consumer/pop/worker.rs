@@ -54,7 +54,7 @@ pub(super) async fn finish(mut calls: JoinSet<bool>, deadline: Instant) -> Resul
 async fn handle(poller: Arc<Poller>, mut popped: Popped) -> bool {
     let (group, options) = (&poller.group, poller.group.options());
     let Some(handler) = &options.handler else { return false };
-    let (mut caller, message) = (Caller::new(handler, options), [popped.message.clone()]);
+    let (mut caller, message) = (Caller::new(handler, group), [popped.message.clone()]);
     let (finished, finishing) = tokio::sync::oneshot::channel::<()>();
     let call = async {
         let verdicts = caller.call(&message).await;

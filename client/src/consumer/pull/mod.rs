@@ -162,7 +162,12 @@ impl Stream for PullConsumer {
             match inbox.claim(1, &mut next) {
                 Claim::Taken(track) => {
                     progress.made_progress();
-                    return Poll::Ready(next.0.map(|message| Pulled::new(message, engine.clone(), track)));
+                    drop(inbox);
+                    if let Some(pulled) =
+                        next.0.and_then(|message| Pulled::new(message, engine.clone(), track))
+                    {
+                        return Poll::Ready(Some(pulled));
+                    }
                 }
                 Claim::Closed => return Poll::Ready(None),
                 Claim::Empty => {

@@ -3,6 +3,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use crate::consumer::engine::{Engine, TrackId};
+use crate::observe::ConsumeWatch;
 use crate::{Received, Reject};
 
 /// A message from a [`PullConsumer`](crate::PullConsumer). Dropped without [`ack`](Self::ack), it
@@ -13,11 +14,23 @@ pub struct Pulled {
     engine: Arc<Engine>,
     track: TrackId,
     verdict: Result<(), Reject>,
+    watch: Option<Box<ConsumeWatch>>,
 }
 
 impl Pulled {
-    pub(super) fn new(message: Received, engine: Arc<Engine>, track: TrackId) -> Self {
-        Self { message, engine, track, verdict: Err(Reject::retry()) }
+    /// None if a hook vetoes the message, which then comes again.
+    #[inline]
+    pub(super) fn new(message: Received, engine: Arc<Engine>, track: TrackId) -> Option<Self> {
+        let mut pulled = Self { message, engine, track, verdict: Err(Reject::retry()), watch: None };
+        let observer = &pulled.engine.group.observer;
+        if observer.wants_messages() {
+            let watch = pulled.watch.insert(Box::new(observer.begin(&pulled.message)));
+            if let Some(veto) = watch.veto.take() {
+                pulled.reject(Reject::vetoed(veto));
+                return None;
+            }
+        }
+        Some(pulled)
     }
 
     /// Marks it finished. Its queue is committed up to the first message that is not.
@@ -35,12 +48,15 @@ impl Deref for Pulled {
     type Target = Received;
 
     fn deref(&self) -> &Received {
-        &self.message
+        self.watch.as_ref().map_or(&self.message, |watch| &watch.message)
     }
 }
 
 impl Drop for Pulled {
     fn drop(&mut self) {
+        if let Some(mut watch) = self.watch.take() {
+            watch.handled = self.verdict.is_ok();
+        }
         let verdict = |_| std::mem::replace(&mut self.verdict, Ok(()));
         self.engine.inbox.lock().settle(self.track, std::slice::from_ref(&self.message), verdict);
     }

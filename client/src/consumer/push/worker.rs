@@ -15,7 +15,7 @@ pub(super) fn spawn(engine: &Arc<Engine>) -> JoinSet<()> {
 async fn work(engine: Arc<Engine>) {
     let options = engine.group.options();
     let Some(handler) = &options.handler else { return };
-    let mut caller = Caller::new(handler, options);
+    let mut caller = Caller::new(handler, &engine.group);
     let wake = engine.inbox.lock().workers.clone();
     let mut messages = Vec::new();
     let mut finished: Option<(_, Verdicts)> = None;

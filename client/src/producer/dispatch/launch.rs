@@ -35,7 +35,9 @@ impl Dispatcher {
         }
         let due = [self.pick(outbox, now), outbox.next_expiry].into_iter().flatten().min();
         let has_made_room = outbox.budget.load.messages < pending;
+        let load = outbox.budget.load;
         drop(guard);
+        producer.observer.pending(load.messages, load.bytes);
 
         if has_made_room {
             producer.room.notify_waiters();
@@ -118,6 +120,7 @@ impl Dispatcher {
             sent: now,
             deadline: limit.map_or(batch.latest, |limit| clock::after(now, limit).min(batch.latest)),
             connection: None,
+            call: None,
             batch,
             envelope,
         });
@@ -132,14 +135,16 @@ impl Dispatcher {
         let signals = producer.signals.clone();
         let reply = move |result| drop(signals.send(Signal::Reply(id, result)));
 
-        match (attempt.envelope.queue.host().master(), producer.instance.finish(&mut request)) {
-            (Some(address), Ok(())) => {
+        let master = attempt.envelope.queue.host().master();
+        match master.map(|address| (producer.instance.finish(&address, &mut request), address)) {
+            Some((Ok(call), address)) => {
+                attempt.call = call;
                 let connection = producer.instance.pool.connection(&address);
                 connection.submit(request, attempt.deadline, Box::new(reply));
                 attempt.connection = Some(connection);
             }
-            (None, _) => reply(Err(CallError::Closed { reason: CloseReason::Local, sent: false })),
-            (_, Err(error)) => return self.fail_unsent(attempt, error, now),
+            None => reply(Err(CallError::Closed { reason: CloseReason::Local, sent: false })),
+            Some((Err(error), _)) => return self.fail_unsent(attempt, error, now),
         }
         self.attempts.insert(id, attempt);
     }

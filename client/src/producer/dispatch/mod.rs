@@ -25,6 +25,7 @@ use super::service::Producer;
 use crate::clock;
 use crate::error::Result;
 use crate::instance::Route;
+use crate::observe::CallWatch;
 
 /// A topic with no send for between one and two of these is forgotten.
 const IDLE_SWEEP: Duration = Duration::from_secs(300);
@@ -50,6 +51,7 @@ struct Attempt {
     sent: Instant,
     deadline: Instant,
     connection: Option<Connection>,
+    call: Option<Box<CallWatch>>,
 }
 
 pub(super) struct Dispatcher {
@@ -113,6 +115,7 @@ impl Dispatcher {
                 self.forget_idle_topics();
             }
             let due = self.launch(now);
+            producer.observer.report_failures();
             if let Some(deadline) = ends_by
                 && (now >= deadline || producer.outbox.lock().budget.load.messages == 0)
             {
@@ -133,5 +136,7 @@ impl Drop for Dispatcher {
         self.attempts.clear();
         self.producer.outbox.lock().close();
         self.producer.room.notify_waiters();
+        self.producer.observer.pending(0, 0);
+        self.producer.observer.report_failures();
     }
 }

@@ -11,7 +11,7 @@ use super::{Attempt, Dispatcher};
 use crate::producer::Outcome;
 use crate::producer::batch::BrokenKeys;
 use crate::producer::outbox::Outbox;
-use crate::producer::receipt::Stored;
+use crate::producer::receipt::{Receipt, Stored};
 use crate::producer::request::{self, KeyInHeader};
 use crate::producer::retry::Fault;
 use crate::producer::topic::Topic;
@@ -34,7 +34,8 @@ impl Attempt {
 
 impl Dispatcher {
     pub(super) fn settle(&mut self, id: u64, result: Result<Frame, CallError>, now: Instant) {
-        let Some(attempt) = self.attempts.remove(&id) else { return };
+        let Some(mut attempt) = self.attempts.remove(&id) else { return };
+        self.producer.instance.finished(attempt.call.take(), &result);
         let frame = match result {
             Ok(frame) => frame,
             Err(error) => return self.failed(attempt, &error, now),
@@ -71,18 +72,30 @@ impl Dispatcher {
             reply: reply.fields,
             slots: attempt.slots.take(),
         };
-        self.land(attempt, |outbox, attempt| {
+        let (observer, entries) = (&self.producer.observer, &attempt.batch.entries);
+        let bytes = entries.iter().map(|entry| entry.message.body.len() as u64).sum();
+        let waited = now.saturating_duration_since(attempt.batch.created);
+        observer.request_stored(&attempt.envelope.topic.meter, entries.len() as u64, bytes, waited);
+        let mut attempt = self.land(attempt, |outbox, attempt| {
             let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { return };
             let load = &mut topic.lanes[attempt.lane.lane].load;
             attempt.batch.entries.iter().for_each(|entry| outbox.budget.release(load, entry));
             // Under the lock, so that a flush that sees the room also finds the results.
             attempt.batch.board.post(stored);
         });
+        if self.producer.observer.has_watched() && attempt.batch.board.stored().is_some() {
+            for entry in &mut attempt.batch.entries {
+                let Some(id) = entry.message.id else { continue };
+                let receipt = Receipt { board: attempt.batch.board.clone(), slot: entry.slot, id };
+                self.producer.observer.stored(&mut entry.message, &receipt);
+            }
+        }
     }
 
     fn unconfirmed(&mut self, attempt: Attempt, reply: &Header, response_code: i32, now: Instant) {
         let broker = attempt.envelope.queue.host();
         self.links.get(broker.index).stamp = request::stamp(reply, &broker.cluster());
+        self.producer.observer.request_failed();
         broker.avoid(now, Fault::Unavailable.avoidance(1).unwrap_or_default());
         let remark = match response_code {
             code::FLUSH_DISK_TIMEOUT => "the flush to disk timed out",
@@ -107,6 +120,8 @@ impl Dispatcher {
         let error = Error::from_call(&attempt.describe_broker(), call);
         let fault = Fault::of(call, &error);
         self.blame(&attempt, fault, call, now);
+        self.producer.observer.request_failed();
+        tracing::debug!(target: "liftmq", topic = %attempt.lane.topic, %error, "a send request failed");
 
         let history = &mut attempt.batch.history;
         history.ambiguous = attempt.was_ambiguous || fault.is_ambiguous();

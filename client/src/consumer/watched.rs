@@ -1,0 +1,56 @@
+//! Handler calls that hooks, spans or trace records are watching.
+
+use bytes::Bytes;
+
+use super::handler::{Caller, Verdicts};
+use super::page::{Extra, Item};
+use super::{Received, Reject};
+use crate::observe::ConsumeWatch;
+
+impl Caller<'_> {
+    /// Calls the handler with the messages that no hook vetoes.
+    pub(super) async fn call_watched(&mut self, messages: &[Received]) -> Verdicts {
+        let mut watches = Vec::new();
+        for message in messages {
+            // In order, nothing may be handled ahead of a vetoed message.
+            if !(self.options.orderly
+                && watches.last().is_some_and(|last: &ConsumeWatch| last.veto.is_some()))
+            {
+                watches.push(self.observer.begin(message));
+            }
+        }
+        let passed = || watches.iter().filter(|watch| watch.veto.is_none());
+        let given: Vec<_> = passed().map(|watch| watch.message.clone()).collect();
+        let mut verdicts = match passed().next() {
+            Some(first) => first.around(self.call_handler(&given)).await,
+            None => Verdicts::Each(Vec::new()),
+        };
+        if matches!(verdicts, Verdicts::Dropped) {
+            return verdicts;
+        }
+        let mut handed_over = 0;
+        let conclude = |mut watch: ConsumeWatch| {
+            let verdict = watch.veto.take().map(Reject::vetoed).map_or_else(
+                || {
+                    handed_over += 1;
+                    verdicts.take(handed_over - 1)
+                },
+                Err,
+            );
+            watch.handled = verdict.is_ok();
+            verdict
+        };
+        Verdicts::Each(watches.into_iter().map(conclude).collect())
+    }
+}
+
+impl Received {
+    /// Replaces the body in this copy, as a [`Hook`](crate::Hook) might. Retries and dead letters
+    /// keep the stored one.
+    pub fn set_body(&mut self, body: impl Into<Bytes>) {
+        let topic = self.item().extra.as_ref().and_then(|extra| extra.topic.clone());
+        let extra = Some(Box::new(Extra { inflated: Some(body.into()), topic, ..Extra::default() }));
+        let item = Item { record: self.record().clone(), offset: self.offset(), extra };
+        (self.page, self.index) = (Self::alone(item, self.page.run.clone()).page, 0);
+    }
+}

@@ -1,0 +1,70 @@
+//! One request to a server, as hooks see it.
+
+use liftmq_remoting::protocol::{Fields, Frame};
+use liftmq_remoting::transport::{CallError, Request};
+use tokio::time::Instant;
+
+use super::Hooks;
+use crate::error::{Error, Result};
+
+/// A request to a name server or broker, for a [`Hook`](crate::Hook). It holds no credentials.
+#[derive(Clone, Debug)]
+pub struct Call {
+    address: String,
+    code: i32,
+    fields: Fields,
+}
+
+impl Call {
+    /// The server, as the settings or the route name it.
+    pub fn address(&self) -> &str {
+        &self.address
+    }
+
+    /// RocketMQ's request code, such as 310 for a send and 320 for a batch.
+    pub fn code(&self) -> i32 {
+        self.code
+    }
+
+    /// One of the header's `extFields`.
+    pub fn field(&self, name: &str) -> Option<&str> {
+        self.fields.get(name)
+    }
+
+    /// Adds or replaces a header field; an empty value removes it.
+    pub fn set_field(&mut self, name: &str, value: &str) {
+        self.fields.set(name, value);
+    }
+}
+
+/// A call that hooks have let through, until its result is known.
+pub(crate) struct CallWatch {
+    call: Call,
+    started: Instant,
+}
+
+impl Hooks {
+    #[inline]
+    pub fn before_call(&self, address: &str, request: &mut Request) -> Result<Option<Box<CallWatch>>> {
+        if self.is_empty() {
+            return Ok(None);
+        }
+        let (code, fields) = (request.header.code, std::mem::take(&mut request.header.fields));
+        let mut call = Call { address: address.to_owned(), code, fields };
+        if let Err(veto) = self.before(|hook| hook.before_call(&mut call)) {
+            let veto = veto.context(format_args!("request {code} to {}", address.escape_debug()));
+            self.after(|hook| hook.after_call(&call, Err(&veto), std::time::Duration::ZERO));
+            return Err(veto);
+        }
+        request.header.fields = call.fields.clone();
+        Ok(Some(Box::new(CallWatch { call, started: Instant::now() })))
+    }
+
+    #[inline]
+    pub fn after_call(&self, watch: Option<Box<CallWatch>>, result: &Result<Frame, CallError>) {
+        let Some(CallWatch { call, started }) = watch.as_deref() else { return };
+        let result = result.as_ref().map_err(|error| Error::from_call(&call.address, error));
+        let took = started.elapsed();
+        self.after(|hook| hook.after_call(call, result.as_ref().map(|frame| frame.header.code), took));
+    }
+}

@@ -1,0 +1,123 @@
+//! Instruments that the `metrics` facade exports. Without that feature they compile to nothing.
+
+#![cfg_attr(not(feature = "metrics"), allow(unused_variables))]
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+pub(super) type Labels<'a> = &'a [(&'static str, &'a str)];
+
+#[cfg(feature = "metrics")]
+fn owned(labels: Labels<'_>) -> Vec<metrics::Label> {
+    labels.iter().map(|(name, value)| metrics::Label::new(*name, value.to_string())).collect()
+}
+
+pub(super) struct Counter(#[cfg(feature = "metrics")] metrics::Counter);
+
+impl Counter {
+    pub fn new(name: &'static str, labels: Labels<'_>) -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            metrics::counter!(name, owned(labels)),
+        )
+    }
+
+    #[inline]
+    pub fn add(&self, count: u64) {
+        #[cfg(feature = "metrics")]
+        self.0.increment(count);
+    }
+}
+
+/// A counter whose total can also be read.
+pub(super) struct Tally {
+    total: AtomicU64,
+    counter: Counter,
+}
+
+impl Tally {
+    pub fn new(name: &'static str, labels: Labels<'_>) -> Self {
+        Self { total: AtomicU64::new(0), counter: Counter::new(name, labels) }
+    }
+
+    #[inline]
+    pub fn add(&self, count: u64) {
+        self.total.fetch_add(count, Ordering::Relaxed);
+        self.counter.add(count);
+    }
+
+    pub fn total(&self) -> u64 {
+        self.total.load(Ordering::Relaxed)
+    }
+}
+
+/// One owner's share of a gauge. Shares with equal labels add up, and a dropped one is zero.
+pub(super) struct Gauge(#[cfg(feature = "metrics")] metrics::Gauge, #[cfg(feature = "metrics")] AtomicU64);
+
+impl Gauge {
+    pub fn new(name: &'static str, labels: Labels<'_>) -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            metrics::gauge!(name, owned(labels)),
+            #[cfg(feature = "metrics")]
+            AtomicU64::new(0),
+        )
+    }
+
+    #[inline]
+    pub fn set(&self, share: u64) {
+        #[cfg(feature = "metrics")]
+        self.0.increment(share as f64 - self.1.swap(share, Ordering::Relaxed) as f64);
+    }
+}
+
+impl Drop for Gauge {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+pub(super) struct Histogram(#[cfg(feature = "metrics")] metrics::Histogram);
+
+impl Histogram {
+    pub fn new(name: &'static str, labels: Labels<'_>) -> Self {
+        Self(
+            #[cfg(feature = "metrics")]
+            metrics::histogram!(name, owned(labels)),
+        )
+    }
+
+    #[inline]
+    pub fn record(&self, value: f64) {
+        #[cfg(feature = "metrics")]
+        self.0.record(value);
+    }
+}
+
+/// What a producer exports about one topic.
+pub(crate) struct TopicMeter {
+    messages: Counter,
+    bytes: Counter,
+    batch_sizes: Histogram,
+    durations: Histogram,
+}
+
+impl TopicMeter {
+    pub fn new(group: &str, topic: &str) -> Self {
+        let labels = &[("group", group), ("topic", topic)];
+        Self {
+            messages: Counter::new("liftmq_sent_messages_total", labels),
+            bytes: Counter::new("liftmq_sent_bytes_total", labels),
+            batch_sizes: Histogram::new("liftmq_send_batch_messages", labels),
+            durations: Histogram::new("liftmq_send_duration_seconds", labels),
+        }
+    }
+
+    #[inline]
+    pub(super) fn stored(&self, messages: u64, bytes: u64, took: Duration) {
+        self.messages.add(messages);
+        self.bytes.add(bytes);
+        self.batch_sizes.record(messages as f64);
+        self.durations.record(took.as_secs_f64());
+    }
+}

@@ -1,0 +1,129 @@
+//! Answers brokers' questions about undecided transactions with the application's checker.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use liftmq_remoting::protocol::Record;
+use liftmq_remoting::protocol::command::{CheckTransaction, EndTransaction};
+use liftmq_remoting::protocol::properties::key;
+use liftmq_remoting::transport::{BoxFuture, Handler, Responder};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use super::undecided::Claim;
+use super::{Half, Verdict};
+use crate::error::{Error, ErrorKind, Result};
+use crate::observe::Subject;
+use crate::producer::service::Producer;
+use crate::{BoxError, Received, panic};
+
+const CONCURRENT_CHECKS: usize = 8;
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
+/// For checks that are running or waiting. Further ones are dropped, and the broker asks again.
+const BACKLOG_BYTES: usize = 32 * 1024 * 1024;
+/// What a check takes beside its record.
+const CHECK_OVERHEAD: usize = 512;
+
+pub(in crate::producer) type Checker =
+    Arc<dyn Fn(Received) -> BoxFuture<'static, Result<Verdict, BoxError>> + Send + Sync>;
+
+/// Takes checks from the connections' tasks.
+pub(in crate::producer) struct Checks {
+    queue: mpsc::UnboundedSender<Check>,
+    backlog: Arc<Semaphore>,
+}
+
+struct Check {
+    record: Record,
+    half: Half,
+    claim: Claim,
+    _room: OwnedSemaphorePermit,
+}
+
+/// The other end of [`Checks`].
+pub(in crate::producer) struct CheckRunner {
+    queue: mpsc::UnboundedReceiver<Check>,
+    checker: Checker,
+}
+
+impl Checks {
+    pub fn open(checker: Checker) -> (Self, CheckRunner) {
+        let (sender, queue) = mpsc::unbounded_channel();
+        (
+            Self { queue: sender, backlog: Arc::new(Semaphore::new(BACKLOG_BYTES)) },
+            CheckRunner { queue, checker },
+        )
+    }
+}
+
+impl Handler for Checks {
+    fn check_transaction(&self, mut request: CheckTransaction, responder: Responder<CheckTransaction>) {
+        // A copy, so that the check keeps no more of the connection's buffer alive than is counted.
+        request.record = bytes::Bytes::copy_from_slice(&request.record);
+        let Ok(record) = Record::split_from(&mut request.record) else { return };
+        let property = |name| record.property(name).map(str::to_owned);
+        let end = EndTransaction {
+            group: property(key::PRODUCER_GROUP).unwrap_or_default(),
+            topic: record.topic().to_owned(),
+            queue_offset: request.queue_offset,
+            commit_log_offset: request.commit_log_offset,
+            decision: 0,
+            from_check: true,
+            message_id: property(key::UNIQUE_ID).unwrap_or(request.offset_id),
+            transaction_id: request.transaction_id,
+            broker_name: request.broker_name,
+        };
+        let subject = Subject::new(record.properties());
+        let half = Half { address: responder.connection().address().clone(), end, subject };
+        let Some(claim) = Claim::for_check(&half) else { return };
+        match self.backlog.clone().try_acquire_many_owned((record.size() + CHECK_OVERHEAD) as u32) {
+            Ok(room) => drop(self.queue.send(Check { record, half, claim, _room: room })),
+            Err(_) => {
+                tracing::warn!(target: "liftmq", "a transaction check was dropped: too many are waiting")
+            }
+        }
+    }
+}
+
+impl CheckRunner {
+    /// Checks that are unanswered at `stop` are dropped, and the broker asks another producer.
+    pub async fn run(mut self, producer: Arc<Producer>, stop: CancellationToken) {
+        let mut running = JoinSet::new();
+        loop {
+            tokio::select! {
+                biased;
+                () = stop.cancelled() => return running.shutdown().await,
+                Some(_) = running.join_next() => {}
+                Some(check) = self.queue.recv(), if running.len() < CONCURRENT_CHECKS => {
+                    let (producer, checker) = (producer.clone(), self.checker.clone());
+                    running.spawn(async move {
+                        if let Err(error) = producer.answer(&check, &checker).await {
+                            let id = check.half.end.message_id.escape_debug();
+                            producer.reporter.error(error.context(format_args!("transaction {id} stays undecided")));
+                        }
+                    });
+                }
+            }
+        }
+    }
+}
+
+impl Producer {
+    async fn answer(&self, check: &Check, checker: &Checker) -> Result<()> {
+        let Half { address, end, .. } = &check.half;
+        let message = self.instance.pushed_message(check.record.clone(), address, &end.broker_name)?;
+        let asking = AssertUnwindSafe(async { checker(message).await }).catch_unwind();
+        let failure = match tokio::time::timeout(CHECK_TIMEOUT, asking).await {
+            Ok(Ok(Ok(verdict))) => {
+                return self.end_transaction(check.half.clone(), &check.claim, verdict).await;
+            }
+            Ok(Ok(Err(error))) => format!("failed: {error}"),
+            Ok(Err(panic)) => format!("panicked: {}", panic::describe(panic)),
+            Err(_) => format!("took more than {CHECK_TIMEOUT:?}"),
+        };
+        Err(Error::new(ErrorKind::Handler, format!("the checker {failure}")))
+    }
+}

@@ -1,0 +1,65 @@
+//! The transactions that this process is deciding right now.
+//!
+//! A checker that ran beside the local work would find nothing committed yet and roll back, and
+//! two deciders that both commit deliver two copies. The table is the whole process's, as a broker
+//! may ask any producer of the group.
+
+use std::collections::BTreeMap;
+
+use parking_lot::Mutex;
+
+use super::Half;
+
+static UNDECIDED: Mutex<BTreeMap<String, Entry>> = Mutex::new(BTreeMap::new());
+
+#[derive(Default)]
+struct Entry {
+    claims: usize,
+    /// The copy that the broker last asked about.
+    checked: Option<Half>,
+}
+
+/// Keeps the checker away from a message id until it is dropped.
+pub(super) struct Claim(String);
+
+impl Claim {
+    pub fn new(id: &str) -> Self {
+        UNDECIDED.lock().entry(id.to_owned()).or_default().claims += 1;
+        Self(id.to_owned())
+    }
+
+    /// Claims a checked message or, if it is being decided already, only notes where it is now.
+    pub fn for_check(half: &Half) -> Option<Self> {
+        let id = &half.end.message_id;
+        let mut undecided = UNDECIDED.lock();
+        let entry = undecided.entry(id.clone()).or_default();
+        if entry.claims > 0 {
+            entry.checked = Some(half.clone());
+            return None;
+        }
+        entry.claims = 1;
+        Some(Self(id.clone()))
+    }
+
+    /// `known`, or the copy that a check has replaced it with.
+    pub fn latest_copy(&self, known: Half) -> Half {
+        let checked = UNDECIDED.lock().get(&self.0).and_then(|entry| entry.checked.clone());
+        let is_later = |copy: &Half| {
+            (&copy.address, &copy.end.group) == (&known.address, &known.end.group)
+                && copy.end.queue_offset > known.end.queue_offset
+        };
+        checked.filter(is_later).unwrap_or(known)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut undecided = UNDECIDED.lock();
+        if let Some(entry) = undecided.get_mut(&self.0) {
+            entry.claims -= 1;
+            if entry.claims == 0 {
+                undecided.remove(&self.0);
+            }
+        }
+    }
+}
