@@ -44,8 +44,9 @@ public final class Bench {
 
     private static void serve(Work work, Options options, PrintStream results) throws Exception {
         work.start();
-        // Several rounds, so that the JIT has also seen a round's start and end.
-        for (int i = 0; i < WARMUP_ROUNDS && options.warmupSecs > 0; i++) {
+        // Several rounds, so that the JIT has also seen a round's start and end. A backlog can cut them short.
+        long warmAt = System.nanoTime() + (long) (options.warmupSecs * 1e9);
+        while (System.nanoTime() - warmAt < 0) {
             work.round(options.warmupSecs / WARMUP_ROUNDS);
         }
         results.println("{\"ready\":true}");
