@@ -1,0 +1,198 @@
+//! What is compared. Each peer is entered at the settings that a search found best for it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::server::Kind;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
+pub enum Client {
+    Liftmq,
+    Java,
+    Go,
+    Rival,
+    Bare,
+}
+
+impl fmt::Display for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Liftmq => "liftmq",
+            Self::Java => "Java",
+            Self::Go => "Go",
+            Self::Rival => "rocketmq-client-rust",
+            Self::Bare => "bare socket",
+        })
+    }
+}
+
+pub struct Entrant {
+    pub client: Client,
+    pub settings: &'static str,
+    pub queues: u32,
+    /// Its rounds are this many times as long as the others'.
+    pub length: f64,
+}
+
+impl fmt::Display for Entrant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.client, self.settings)
+    }
+}
+
+pub struct Case {
+    pub server: Kind,
+    pub is_scale: bool,
+    pub name: &'static str,
+    pub title: &'static str,
+    pub work: &'static str,
+    pub size: usize,
+    pub entrants: Vec<Entrant>,
+}
+
+impl Case {
+    pub fn id(&self) -> String {
+        let server = match self.server {
+            _ if self.is_scale => "scale",
+            Kind::Sink => "sink",
+            _ => "broker",
+        };
+        format!("{server}/{}", self.name)
+    }
+}
+
+fn entrant(&(client, settings): &(Client, &'static str)) -> Entrant {
+    Entrant { client, settings, queues: 8, length: 1.0 }
+}
+
+#[rustfmt::skip]
+pub fn all() -> Vec<Case> {
+    use Client::*;
+    let mut cases = Vec::new();
+    for server in [Kind::Sink, Kind::Broker] {
+        let mut add = |server, name, title, work, size, entrants: &[(Client, &'static str)]| {
+            cases.push(Case { server, is_scale: false, name, title, work, size, entrants: entrants.iter().map(entrant).collect() });
+        };
+        let fresh = |size| if server == Kind::Sink { server } else { Kind::FreshBroker(size) };
+        let callers = [
+            (Liftmq, "--mode sync --threads 64"),
+            (Java, "--mode sync --threads 64"),
+            (Go, "--mode sync --threads 64"),
+            (Rival, "--mode sync --threads 64"),
+        ];
+
+        add(server, "consume", "`PushConsumer`, one message a call", "consume", 128, &[
+            (Liftmq, ""),
+            (Java, "--batch 32 --threads 2"),
+            (Go, "--batch 32 --threads 2"),
+            (Rival, "--batch 32 --threads 2"),
+            (Bare, "--in-flight 32"),
+        ]);
+        if server == Kind::Broker {
+            add(server, "latency", "Send to handler at 5,000 a second", "latency", 128, &[
+                (Liftmq, "--rate 5000"),
+                (Java, "--rate 5000 --threads 2"),
+                (Go, "--rate 5000 --threads 2"),
+            ]);
+        }
+        add(server, "rate", "Send to receipt at 5,000 a second", "send", 128, &[
+            (Liftmq, "--rate 5000"),
+            (Java, "--mode async --rate 5000"),
+            (Go, "--mode async --rate 5000"),
+        ]);
+        add(server, "single", "One `send` at a time", "send", 128, &[
+            (Liftmq, "--mode sync"),
+            (Java, "--mode sync"),
+            (Go, "--mode sync"),
+            (Rival, "--mode sync"),
+            (Bare, "--in-flight 1"),
+        ]);
+        add(server, "callers", "64 tasks that each await `send`", "send", 128, &callers);
+        add(server, "unbatched", "Batching off on both sides", "send", 128, &[
+            (Liftmq, "--mode unbatched"),
+            (Java, "--mode async --in-flight 256"),
+            (Go, "--mode async --in-flight 256"),
+            (Rival, "--mode async --in-flight 256"),
+            (Bare, "--in-flight 256"),
+        ]);
+        add(server, "default", "`send_async` against the peers' plain async send", "send", 128, &[
+            (Liftmq, ""),
+            (Java, "--mode async --in-flight 256"),
+        ]);
+        add(server, "ordered", "Ordered sends over 1,000 keys", "send", 128, &[
+            (Liftmq, "--mode ordered"),
+            (Liftmq, "--mode async"),
+            (Java, "--mode ordered --threads 64"),
+            (Go, "--mode ordered --threads 64"),
+        ]);
+        add(server, "async-128", "`send_async` against the peers' batching, 128 B", "send", 128, &[
+            (Liftmq, ""),
+            (Java, "--mode batch --batch 256 --in-flight 16"),
+            (Java, "--mode auto-batch --batch 256 --in-flight 8192"),
+            (Go, "--mode batch --batch 256 --in-flight 16"),
+            (Rival, "--mode batch --batch 256 --in-flight 16"),
+            (Bare, "--batch 1024 --in-flight 8"),
+        ]);
+        add(fresh(1024), "async-1k", "The same, 1 KiB", "send", 1024, &[
+            (Liftmq, ""),
+            (Java, "--mode batch --batch 128 --in-flight 16"),
+            (Go, "--mode batch --batch 128 --in-flight 16"),
+            (Bare, "--batch 256 --in-flight 8"),
+        ]);
+        add(fresh(65_536), "async-64k", "The same, 64 KiB", "send", 65_536, &[
+            (Liftmq, ""),
+            (Java, "--mode async --in-flight 32"),
+            (Go, "--mode async --in-flight 32"),
+            (Bare, "--batch 4 --in-flight 8"),
+        ]);
+        if server == Kind::Broker {
+            add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &callers);
+        }
+    }
+    cases.extend(scale());
+    cases
+}
+
+/// liftmq against itself, with ten and a hundred times as much of one thing.
+fn scale() -> Vec<Case> {
+    let case = |server, name, title, work, entrants| Case {
+        server,
+        is_scale: true,
+        name,
+        title,
+        work,
+        size: 128,
+        entrants,
+    };
+    let ours = |settings| entrant(&(Client::Liftmq, settings));
+    let by_queues = |settings| [8, 80, 800].map(|queues| Entrant { queues, ..ours(settings) }).into();
+    let senders = ["--mode sync --threads 64", "--mode sync --threads 640", "--mode sync --threads 6400"];
+    vec![
+        case(
+            Kind::SyncFlushBroker,
+            "idle",
+            "An idle consumer with 1,000 queues",
+            "idle",
+            vec![Entrant { queues: 1000, length: 10.0, ..ours("") }],
+        ),
+        case(Kind::Sink, "queues", "Unkeyed sends, by queues", "send", by_queues("")),
+        case(Kind::Sink, "ordered", "Ordered sends, by queues", "send", by_queues("--mode ordered")),
+        case(Kind::Sink, "consume", "Consuming, by queues", "consume", by_queues("")),
+        case(
+            Kind::Sink,
+            "topics",
+            "Sends, by topics",
+            "send",
+            ["--topics 1", "--topics 10", "--topics 100"].map(ours).into(),
+        ),
+        case(Kind::Sink, "senders", "Awaited sends, by tasks", "send", senders.map(ours).into()),
+        case(
+            Kind::Sink,
+            "length",
+            "Sends, by length of run",
+            "send",
+            vec![ours(""), Entrant { length: 10.0, ..ours("") }],
+        ),
+    ]
+}

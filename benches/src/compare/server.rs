@@ -1,0 +1,130 @@
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use liftmq_remoting::protocol::command::{GetTopicStats, PutTopic, perm};
+use liftmq_remoting::protocol::names;
+use tempfile::TempDir;
+
+use super::Options;
+use super::cases::{Case, Entrant};
+use super::process::Process;
+use crate::drive::{Bare, Driver, Load};
+use crate::{sink, wire};
+
+/// What a consumer finds on the broker: a whole number of the batches that fill it, on each of 8 queues.
+const BACKLOG: u64 = 2 * 1024 * 1024;
+const PATIENCE: Duration = Duration::from_secs(90);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Sink,
+    Broker,
+    /// The same, started afresh for one body size, so that its store does not fill the disk.
+    FreshBroker(usize),
+    SyncFlushBroker,
+}
+
+pub struct Server {
+    pub kind: Kind,
+    pub name_server: String,
+    broker: String,
+    /// Dropped before the folder that holds their files.
+    _processes: Vec<Process>,
+    _store: Option<TempDir>,
+}
+
+impl Server {
+    pub fn start(kind: Kind, options: &Options) -> Result<Self> {
+        if kind == Kind::Sink {
+            let address = sink::start()?;
+            return Ok(Self {
+                kind,
+                name_server: address.clone(),
+                broker: address,
+                _processes: Vec::new(),
+                _store: None,
+            });
+        }
+        let store = tempfile::tempdir()?;
+        let folder = |name: &str| store.path().join(name).display().to_string();
+        let (name_server, broker) = ("127.0.0.1:9876".to_owned(), "127.0.0.1:10911".to_owned());
+        let flush = format!(
+            "flushDiskType={}",
+            if kind == Kind::SyncFlushBroker { "SYNC_FLUSH" } else { "ASYNC_FLUSH" }
+        );
+        let mut processes = vec![Process::versioned("namesrv", &[folder("namesrv"), "9876".into()])?];
+        wait_for(|| wire::connect(&name_server))?;
+        processes.push(Process::versioned(
+            "broker",
+            &[folder("broker"), "broker-a".into(), "10911".into(), name_server.clone(), flush],
+        )?);
+        wait_for(|| wire::locate(&name_server, names::AUTO_CREATE_TOPIC))?;
+
+        let server = Self { kind, name_server, broker, _processes: processes, _store: Some(store) };
+        server.create_topic("warm-up", 8)?;
+        for settings in ["--batch 1 --in-flight 64", "--batch 32"] {
+            server.send_bare("warm-up", settings, Duration::from_secs_f64(options.jvm_warmup_secs / 2.0))?;
+        }
+        Ok(server)
+    }
+
+    /// The entrant's topic and, for a consumer on a real broker, how many messages it holds.
+    pub fn prepare_topic(&self, case: &Case, entrant: &Entrant) -> Result<(String, Option<u64>)> {
+        let topic = sink::topic(case.work, entrant.queues, case.size);
+        if self.kind == Kind::Sink {
+            return Ok((topic, None));
+        }
+        self.create_topic(&topic, entrant.queues as i32)?;
+        if case.work == "consume" && self.settled_count(&topic)? == 0 {
+            self.send_bare(&topic, &format!("--batch 256 --backlog {BACKLOG}"), PATIENCE)?;
+            ensure!(self.settled_count(&topic)? == BACKLOG, "the broker did not store the whole backlog");
+        }
+        Ok((topic, (case.work == "consume").then_some(BACKLOG)))
+    }
+
+    /// The messages that consumers can see in the topic, once that has stopped changing. A broker
+    /// indexes after it acknowledges, and that work must not fall into the next client's round.
+    pub fn settled_count(&self, topic: &str) -> Result<u64> {
+        let count = || {
+            let stats = wire::call(&self.broker, &GetTopicStats { topic: topic.into() })?.0;
+            anyhow::Ok(stats.offset_table.0.iter().map(|(_, range)| range.max_offset as u64).sum::<u64>())
+        };
+        let mut last = count()?;
+        loop {
+            std::thread::sleep(Duration::from_millis(if self.kind == Kind::Sink { 0 } else { 150 }));
+            if std::mem::replace(&mut last, count()?) == last {
+                return Ok(last);
+            }
+        }
+    }
+
+    fn create_topic(&self, topic: &str, queues: i32) -> Result<()> {
+        let request = PutTopic {
+            topic: topic.into(),
+            default_topic: names::AUTO_CREATE_TOPIC.into(),
+            read_queues: queues,
+            write_queues: queues,
+            perm: perm::READ | perm::WRITE,
+            filter_type: "SINGLE_TAG".into(),
+            ..PutTopic::default()
+        };
+        wire::call(&self.broker, &request)?;
+        wait_for(|| wire::locate(&self.name_server, topic)).map(drop)
+    }
+
+    fn send_bare(&self, topic: &str, settings: &str, length: Duration) -> Result<()> {
+        let line = format!("bare send --name-server {} --topic {topic} {settings}", self.name_server);
+        Bare::start(&Load::try_parse_from(line.split_whitespace())?)?.round(length).map(drop)
+    }
+}
+
+fn wait_for<T>(attempt: impl Fn() -> Result<T>) -> Result<T> {
+    let began = Instant::now();
+    loop {
+        match attempt() {
+            Err(_) if began.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(100)),
+            result => return result,
+        }
+    }
+}

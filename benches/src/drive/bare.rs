@@ -1,0 +1,131 @@
+//! The limit: a socket that replays frames encoded in advance, and only counts the replies.
+
+use std::io::{IoSlice, Write};
+use std::net::TcpStream;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use liftmq_remoting::protocol::batch::BatchWriter;
+use liftmq_remoting::protocol::command::{Command, Pull, SendMessage, expression_type, pull_flag};
+use liftmq_remoting::protocol::names;
+
+use super::{Driver, Load, Round, Stopwatch, Work};
+use crate::wire::{self, Frames, STAMP};
+
+/// Bytes of distinct send frames, so that the broker's index sees many ids, as it does from a client.
+const DISTINCT_BYTES: usize = 16 * 1024 * 1024;
+const PULLED_AT_ONCE: u64 = 32;
+const MOST_PULLS: u64 = 100_000;
+
+pub struct Bare {
+    socket: TcpStream,
+    replies: Frames,
+    requests: Vec<Vec<u8>>,
+    messages_per_request: u64,
+    most_messages: u64,
+    in_flight: u64,
+}
+
+impl Bare {
+    pub fn start(load: &Load) -> Result<Self> {
+        let (address, queues) = wire::locate(&load.name_server, &load.topic)?;
+        let (requests, messages_per_request) = match load.work {
+            Work::Send => {
+                let count = (DISTINCT_BYTES / (load.batch * (load.size + 128))).max(queues as usize);
+                (
+                    (0..count).map(|index| send_frame(load, index, index as i32 % queues)).collect(),
+                    load.batch as u64,
+                )
+            }
+            Work::Consume => {
+                let count = (load.backlog / PULLED_AT_ONCE).min(MOST_PULLS) as i32;
+                (
+                    (0..count).map(|index| pull_frame(load, index % queues, index / queues)).collect(),
+                    PULLED_AT_ONCE,
+                )
+            }
+            Work::Latency | Work::Idle => bail!("the bare socket only sends or consumes"),
+        };
+        let socket = wire::connect(&address)?;
+        let (replies, in_flight) = (Frames::new(socket.try_clone()?), load.in_flight as u64);
+        Ok(Self { socket, replies, requests, messages_per_request, most_messages: load.backlog, in_flight })
+    }
+}
+
+impl Driver for Bare {
+    fn round(&mut self, length: Duration) -> Result<Round> {
+        let watch = Stopwatch::start();
+        let (mut requests, mut sent, mut answered) = (self.requests.iter().cycle(), 0, 0);
+        let most_requests = self.most_messages / self.messages_per_request;
+        loop {
+            let wanted = if watch.began.elapsed() < length {
+                (answered + self.in_flight).min(most_requests)
+            } else {
+                sent
+            };
+            let mut slices: Vec<_> =
+                requests.by_ref().take((wanted - sent) as usize).map(|frame| IoSlice::new(frame)).collect();
+            let mut unwritten = &mut slices[..];
+            while !unwritten.is_empty() {
+                let written = self.socket.write_vectored(unwritten)?;
+                IoSlice::advance_slices(&mut unwritten, written);
+            }
+            sent = wanted;
+            if answered == sent {
+                return Ok(watch.stop(answered * self.messages_per_request));
+            }
+            self.replies.read(|_| {
+                answered += 1;
+                Ok(())
+            })?;
+        }
+    }
+}
+
+/// With the properties that liftmq gives its messages, so that the broker has the same work.
+fn send_frame(load: &Load, index: usize, queue_id: i32) -> Vec<u8> {
+    let body = Bytes::from(vec![b'x'; load.size]);
+    let id =
+        |item: usize| format!("UNIQ_KEY\x01{:08X}{:024X}\x02", std::process::id(), index * load.batch + item);
+    let mut request = SendMessage {
+        group: "bench".into(),
+        topic: load.topic.clone(),
+        default_topic: names::AUTO_CREATE_TOPIC.into(),
+        default_queue_count: 4,
+        queue_id: Some(queue_id),
+        sys_flag: Some(0),
+        born_timestamp: Some(1_700_000_000_000),
+        flag: Some(0),
+        properties: id(0),
+        body: body.clone(),
+        ..SendMessage::default()
+    };
+    if load.batch > 1 {
+        let mut batch = BatchWriter::with_capacity(0);
+        (0..load.batch).for_each(|item| batch.push(0, &body, [id(item).as_bytes(), STAMP.as_bytes()]));
+        (request.batch, request.properties, request.body) =
+            (Some(true), String::new(), batch.finish().concat().into());
+    }
+    let (mut frame, mut encoded) = (request.to_request(), Vec::new());
+    frame.header.code = if load.batch > 1 { SendMessage::CODE_BATCH } else { SendMessage::CODE };
+    frame.encode(&mut encoded);
+    encoded
+}
+
+fn pull_frame(load: &Load, queue_id: i32, page: i32) -> Vec<u8> {
+    let request = Pull {
+        group: "bench".into(),
+        topic: load.topic.clone(),
+        queue_id,
+        offset: i64::from(page) * PULLED_AT_ONCE as i64,
+        max_messages: PULLED_AT_ONCE as i32,
+        sys_flag: pull_flag::INLINE_SUBSCRIPTION,
+        subscription: "*".into(),
+        expression_type: expression_type::TAG.into(),
+        ..Pull::default()
+    };
+    let mut encoded = Vec::new();
+    request.to_request().encode(&mut encoded);
+    encoded
+}

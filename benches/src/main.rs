@@ -1,0 +1,21 @@
+use clap::Parser;
+use liftmq_benches::{compare, drive};
+
+/// Compares liftmq with other RocketMQ clients. Start it through `benches/compare`.
+#[derive(Parser)]
+enum Command {
+    /// Runs the comparison.
+    Run(compare::Options),
+    /// Is liftmq's side of one case.
+    Liftmq(drive::Load),
+    /// Is the bare socket's side of one case.
+    Bare(drive::Load),
+}
+
+fn main() -> anyhow::Result<()> {
+    match Command::parse() {
+        Command::Run(options) => compare::run(&options),
+        Command::Liftmq(load) => drive::serve(&load, drive::Liftmq::start(&load)?),
+        Command::Bare(load) => drive::serve(&load, drive::Bare::start(&load)?),
+    }
+}

@@ -1,0 +1,79 @@
+//! Guards the send and receive paths against a new allocation for every message.
+
+use std::alloc::System;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use liftmq::{DefaultProducer, Message, PullConsumer, PushConsumer, StartFrom};
+use liftmq_benches::sink;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use tokio::sync::Notify;
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+const MESSAGES: usize = 20_000;
+
+/// The whole process's allocations, the sink's included, for each of [`MESSAGES`].
+async fn allocations_each(work: impl Future<Output = ()>) -> f64 {
+    let region = Region::new(ALLOCATOR);
+    work.await;
+    let counted = region.change();
+    (counted.allocations + counted.reallocations) as f64 / MESSAGES as f64
+}
+
+/// One test, because the count is of the whole process.
+#[tokio::test]
+async fn messages_cost_no_allocation_but_a_handlers_future() {
+    let (address, topic) = (sink::start().unwrap(), sink::topic("count", 8, 128));
+
+    let producer = DefaultProducer::builder("count")
+        .name_server(&address)
+        .timeout(std::time::Duration::from_secs(60))
+        .build()
+        .unwrap();
+    producer.start().await.unwrap();
+    producer.send(Message::new(&topic, "first")).await.unwrap();
+    let mut deliveries = Vec::with_capacity(MESSAGES);
+    let sending = allocations_each(async {
+        for _ in 0..MESSAGES {
+            deliveries.push(producer.send_async(Message::new(&topic, &[b'x'; 128][..])).await.unwrap());
+        }
+        for delivery in deliveries {
+            delivery.await.unwrap();
+        }
+    });
+    let sending = sending.await;
+    assert!(sending < 0.25, "{sending} allocations for each send");
+
+    let builder = PullConsumer::builder("count")
+        .name_server(&address)
+        .subscribe(&topic, "*")
+        .start_from(StartFrom::First);
+    let mut stream = builder.build().unwrap();
+    stream.start().await.unwrap();
+    let pulling = allocations_each(async {
+        for _ in 0..MESSAGES {
+            stream.receive().await.unwrap().ack();
+        }
+    });
+    let pulling = pulling.await;
+    stream.shutdown().await.unwrap();
+    assert!(pulling < 0.95, "{pulling} allocations for each pulled message");
+
+    static HANDLED: AtomicUsize = AtomicUsize::new(0);
+    static ENOUGH: Notify = Notify::const_new();
+    let builder = PushConsumer::builder("count")
+        .name_server(&address)
+        .subscribe(&topic, "*")
+        .start_from(StartFrom::First);
+    let consumer = builder.handler(|_| async {
+        if HANDLED.fetch_add(1, Ordering::Relaxed) == MESSAGES {
+            ENOUGH.notify_one();
+        }
+        Ok(())
+    });
+    let consumer = consumer.build().unwrap();
+    consumer.start().await.unwrap();
+    let pushing = allocations_each(ENOUGH.notified()).await;
+    assert!(pushing < 1.95, "{pushing} allocations for each handled message");
+}
