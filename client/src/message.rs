@@ -1,4 +1,3 @@
-use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -34,8 +33,9 @@ pub struct Message {
     /// In wire form, without the id.
     pub(crate) properties: String,
     pub(crate) id: Option<MessageId>,
-    /// Java's hash of the order key.
-    pub(crate) order_hash: Option<i32>,
+    /// Java's hash of the order key. As bytes it needs no padding, which keeps a message within
+    /// the 128 bytes that are moved without a call.
+    pub(crate) order_hash: Option<[u8; 4]>,
     /// Boxed, because most messages have none and are moved several times.
     pub(crate) options: Option<Box<Options>>,
 }
@@ -112,8 +112,14 @@ impl Message {
     /// `SelectMessageQueueByHash` picks for a `String`, `Integer` or `Long`.
     pub fn order_key<'a>(mut self, key: impl Into<OrderKey<'a>>) -> Self {
         let OrderKey { text, hash } = key.into();
-        self.order_hash = Some(hash);
-        self.with_system(key::ORDER_KEY, "the order key", &text)
+        self.order_hash = Some(hash.to_ne_bytes());
+        let mut digits = itoa::Buffer::new();
+        let text = match &text {
+            KeyText::Borrowed(text) => text,
+            KeyText::Owned(text) => text.as_str(),
+            KeyText::Integer(integer) => digits.format(*integer),
+        };
+        self.with_system(key::ORDER_KEY, "the order key", text)
     }
 
     /// Sets an integer that RocketMQ passes on and does not read.
@@ -214,13 +220,14 @@ impl Message {
         self.options.get_or_insert_default()
     }
 
+    #[inline]
     pub(crate) fn with_system(mut self, name: &str, what: &str, value: &str) -> Self {
         if properties::has_separator(value) {
             return self.flawed(format!("{what} holds the byte 0x01 or 0x02, which separate properties"));
         }
         if self.properties.is_empty() {
             // Room for a tag, a key and a short property, so that those need no second allocation.
-            self.properties.reserve(64);
+            self.properties = String::with_capacity(56);
         }
         properties::set(&mut self.properties, name, value);
         self
@@ -257,13 +264,20 @@ impl fmt::Debug for Message {
 /// A string, `i32` or `i64`, for [`Message::order_key`]. The type matters: Java hashes each differently.
 #[derive(Clone, Debug)]
 pub struct OrderKey<'a> {
-    text: Cow<'a, str>,
+    text: KeyText<'a>,
     hash: i32,
+}
+
+#[derive(Clone, Debug)]
+enum KeyText<'a> {
+    Borrowed(&'a str),
+    Owned(String),
+    Integer(i64),
 }
 
 impl<'a> From<&'a str> for OrderKey<'a> {
     fn from(key: &'a str) -> Self {
-        Self { hash: java::string_hash(key), text: key.into() }
+        Self { hash: java::string_hash(key), text: KeyText::Borrowed(key) }
     }
 }
 
@@ -275,18 +289,18 @@ impl<'a> From<&'a String> for OrderKey<'a> {
 
 impl From<String> for OrderKey<'_> {
     fn from(key: String) -> Self {
-        Self { hash: java::string_hash(&key), text: key.into() }
+        Self { hash: java::string_hash(&key), text: KeyText::Owned(key) }
     }
 }
 
 impl From<i32> for OrderKey<'_> {
     fn from(key: i32) -> Self {
-        Self { hash: key, text: key.to_string().into() }
+        Self { hash: key, text: KeyText::Integer(key.into()) }
     }
 }
 
 impl From<i64> for OrderKey<'_> {
     fn from(key: i64) -> Self {
-        Self { hash: java::long_hash(key), text: key.to_string().into() }
+        Self { hash: java::long_hash(key), text: KeyText::Integer(key) }
     }
 }

@@ -4,7 +4,6 @@ use std::cell::RefCell;
 use std::fmt;
 use std::time::Duration;
 
-use liftmq_remoting::protocol::id::write_hex;
 use tokio::time::Instant;
 
 use crate::clock;
@@ -29,7 +28,7 @@ struct Source {
 impl Source {
     fn seed(now: Instant) -> Self {
         let mut prefix = [0; 20];
-        write_hex(&rand::random::<[u8; 10]>(), &mut prefix);
+        prefix.chunks_mut(4).for_each(|digits| digits.copy_from_slice(&hex(rand::random())[..4]));
         Self { prefix, seeded_at: now, seeded_millis: millis_into_month(clock::now_millis()), last: 0 }
     }
 }
@@ -47,7 +46,8 @@ impl MessageId {
             source.last = (source.last + 1).max(millis << 16);
             let mut id = [0; 32];
             id[..20].copy_from_slice(&source.prefix);
-            write_hex(&source.last.to_be_bytes()[2..], &mut id[20..]);
+            id[20..24].copy_from_slice(&hex((source.last >> 32) as u32)[4..]);
+            id[24..].copy_from_slice(&hex(source.last as u32));
             Self(id)
         })
     }
@@ -66,6 +66,17 @@ impl fmt::Debug for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
     }
+}
+
+/// All eight digits at once, within one register.
+#[inline]
+fn hex(value: u32) -> [u8; 8] {
+    const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+    let halves = (u64::from(value) | u64::from(value) << 16) & 0x0000_FFFF_0000_FFFF;
+    let bytes = (halves | halves << 8) & 0x00FF_00FF_00FF_00FF;
+    let nibbles = (bytes | bytes << 4) & (0xF * EACH_BYTE);
+    let letters = ((nibbles + 6 * EACH_BYTE) >> 4) & EACH_BYTE;
+    (nibbles + u64::from(b'0') * EACH_BYTE + letters * u64::from(b'A' - b'9' - 1)).to_be_bytes()
 }
 
 /// Java's look-up by id starts its search at this time, read in its own zone. Counting in UTC-12,
@@ -91,6 +102,11 @@ mod tests {
         let now = Instant::now();
         let ids: HashSet<_> = (0..70_000).map(|_| MessageId::generate(now).0).collect();
         assert_eq!(ids.len(), 70_000);
+    }
+
+    #[test]
+    fn hex_is_upper_case_and_padded() {
+        assert_eq!([hex(0x0123_4567), hex(0x89AB_CDEF)], [*b"01234567", *b"89ABCDEF"]);
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Accepted messages, and the groups in which they travel.
 
 use std::collections::HashSet;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,10 +11,12 @@ use tokio::time::Instant;
 use super::board::{Board, Ticket};
 use super::ledger::Ledger;
 use super::{Outcome, SendError};
+use crate::message_id::MessageId;
 use crate::{Error, ErrorKind, Message};
 
 /// A generous guess at the properties that a batch adds to each message, its id among them.
 const ADDED_PROPERTIES: usize = 112;
+const WARMED_AT_ONCE: usize = 32;
 
 pub(super) struct Entry {
     pub message: Message,
@@ -28,6 +31,11 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    #[inline]
+    pub fn id(&self) -> &MessageId {
+        self.message.id.as_ref().expect("a message is stamped before it is accepted")
+    }
+
     #[inline]
     pub fn wire_body(&self) -> &Bytes {
         self.packed.as_deref().unwrap_or(&self.message.body)
@@ -124,7 +132,7 @@ impl Batch {
         self.entries.first().is_some_and(|entry| entry.packed.is_some())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, mut entry: Entry) -> Ticket {
         entry.slot = self.slots_used;
         self.slots_used += 1;
@@ -133,7 +141,21 @@ impl Batch {
         self.latest = self.latest.max(entry.deadline);
         let ticket = Ticket::new(&self.board, entry.slot);
         self.entries.push(entry);
+        if self.entries.len() % WARMED_AT_ONCE == 2 {
+            self.warm_up();
+        }
         ticket
+    }
+
+    /// Brings the next entries' memory into this core's cache in one sweep. Each sender would
+    /// otherwise wait for its own miss, at the outbox's unlock.
+    #[inline(never)]
+    fn warm_up(&mut self) {
+        self.entries
+            .spare_capacity_mut()
+            .iter_mut()
+            .take(WARMED_AT_ONCE)
+            .for_each(|spare| *spare = MaybeUninit::zeroed());
     }
 
     /// Moves the first `count` members into a batch of their own, with the same history.

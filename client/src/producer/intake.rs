@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+use liftmq_remoting::protocol::compression::Codec;
 use parking_lot::MutexGuard;
 use tokio::time::Instant;
 
@@ -50,7 +52,6 @@ pub(super) fn no_room(kind: ErrorKind) -> Error {
 }
 
 impl Producer {
-    #[inline]
     pub fn offer(&self, message: Message) -> Result<Delivery, Box<Refused>> {
         let now = Instant::now();
         let entry = self.prepare(message, now)?;
@@ -91,9 +92,11 @@ impl Producer {
         while stopped_at.is_none()
             && let Some(prepared) = rest.pop_front()
         {
-            match prepared.map(|entry| (id_of(&entry), outbox.accept(entry, terms))) {
-                Ok((id, Ok(ticket))) => results.push(Ok(Delivery { ticket, id })),
-                Ok((_, Err(refused))) => stopped_at = Some(refused.0),
+            match prepared {
+                Ok(mut entry) => match outbox.accept(&mut entry, terms) {
+                    Ok(batch) => results.push(Ok(Delivery { id: *entry.id(), ticket: batch.push(entry) })),
+                    Err(_) => stopped_at = Some(entry),
+                },
                 Err(refused) => results.push(Err(refused.into_error())),
             }
         }
@@ -137,7 +140,7 @@ impl Producer {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn prepare(&self, mut message: Message, now: Instant) -> Result<Entry, Box<Refused>> {
         if self.observer.wants_messages()
             && let Err(veto) = self.observer.begin(&mut message, now)
@@ -158,12 +161,8 @@ impl Producer {
         if message.id.is_none() {
             message.id = Some(MessageId::generate(now));
         }
-        // A body that will not shrink goes as it is.
         let codec = tuning.codec.filter(|_| body_len >= tuning.compression_threshold);
-        let packed = codec
-            .and_then(|codec| codec.compress(&message.body).ok())
-            .filter(|packed| packed.len() < body_len);
-        let packed = packed.map(|packed| Box::new(packed.into_boxed_slice().into()));
+        let packed = codec.and_then(|codec| compress(codec, &message.body));
         let waited = message
             .options
             .as_mut()
@@ -194,20 +193,24 @@ impl Producer {
         Error::new(ErrorKind::InvalidMessage, text)
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(
         &self,
-        entry: Entry,
+        mut entry: Entry,
         choice: Option<Choice>,
         terms: Terms<'_>,
     ) -> Result<Delivery, Box<Refused>> {
-        let id = id_of(&entry);
         let mut outbox = self.outbox.lock();
-        let accepted = outbox.accept(entry, Terms { choice: choice.as_ref(), ..terms });
-        self.unlock(outbox);
-        match accepted {
-            Ok(ticket) => Ok(Delivery { ticket, id }),
-            Err(refused) => self.follow_up(refused.0, refused.1, choice, terms),
+        match outbox.accept(&mut entry, Terms { choice: choice.as_ref(), ..terms }) {
+            Ok(batch) => {
+                let delivery = Delivery { id: *entry.id(), ticket: batch.push(entry) };
+                self.unlock(outbox);
+                Ok(delivery)
+            }
+            Err(refusal) => {
+                self.unlock(outbox);
+                self.follow_up(entry, refusal, choice, terms)
+            }
         }
     }
 
@@ -240,6 +243,13 @@ impl Producer {
                 }
                 error
             }
+            Refusal::NewTopic => {
+                let added = self.outbox.lock().add_topic(&entry.message.topic);
+                match added {
+                    Ok(()) => return self.admit(entry, choice, terms),
+                    Err(error) => error,
+                }
+            }
             Refusal::Closed => Error::new(ErrorKind::WrongState, "the producer is shutting down"),
         };
         Err(Refused::failed(entry.message, error))
@@ -254,7 +264,9 @@ impl Producer {
     }
 }
 
-#[inline]
-fn id_of(entry: &Entry) -> MessageId {
-    entry.message.id.expect("`prepare` stamps every message")
+/// A body that will not shrink goes as it is.
+#[inline(never)]
+fn compress(codec: Codec, body: &[u8]) -> Option<Box<Bytes>> {
+    let packed = codec.compress(body).ok().filter(|packed| packed.len() < body.len())?;
+    Some(Box::new(packed.into_boxed_slice().into()))
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::batch::{Batch, Entry};
-use super::board::Ticket;
 use super::builder::Tuning;
 use super::ledger::Ledger;
 use crate::Queue;
@@ -67,7 +66,7 @@ pub(super) struct Lane {
     pub is_listed: bool,
     /// Senders that wait for room pass through this one at a time, in order of arrival.
     pub turnstile: Arc<tokio::sync::Mutex<()>>,
-    /// The size of the last batch to leave, as a guess at the next.
+    /// The size of the larger recent batches, which the next is given room for.
     pub usual_batch: usize,
 }
 
@@ -108,44 +107,48 @@ impl Lane {
         }
     }
 
-    /// Queues `entry`, and says whether the dispatcher has something new to consider.
-    #[inline]
-    pub fn push(
+    /// The batch that `entry` has to be pushed to, and whether that gives the dispatcher something
+    /// new to consider.
+    #[inline(always)]
+    pub fn seat(
         &mut self,
-        entry: Entry,
+        entry: &Entry,
         may_batch: bool,
         tuning: &Tuning,
         ledger: &Arc<Ledger>,
         now: Instant,
-    ) -> (Ticket, bool) {
+    ) -> (&mut Batch, bool) {
         let may_batch = may_batch && entry.message.kind() == Kind::Plain;
-        let keeps_order = entry.message.order_hash.is_some() || matches!(self.target, Target::Unrouted);
-        let look_back = if !may_batch {
-            0
-        } else if keeps_order {
-            1
-        } else {
-            LOOK_BACK
-        };
         self.load.add(entry.weight());
+        let open = may_batch.then(|| self.open_batch_for(entry, tuning)).flatten();
+        let index = open.unwrap_or_else(|| self.add_batch(may_batch, ledger, now, entry.deadline));
+        let batch = &mut self.queued[index];
+        batch.is_open = may_batch
+            && usize::from(batch.slots_used) + 1 < tuning.max_batch_messages
+            && batch.wire_size + entry.wire_size() < tuning.max_batch_bytes;
+        // Only a change to the first batch is: it is new, it is full, or it has just been closed.
+        let is_news = if open.is_some() { index == 0 && !batch.is_open } else { index <= 1 };
+        (batch, is_news)
+    }
 
-        for batch in self.queued.iter_mut().rev().take(look_back) {
+    #[inline(always)]
+    fn open_batch_for(&mut self, entry: &Entry, tuning: &Tuning) -> Option<usize> {
+        let keeps_order = entry.message.order_hash.is_some() || matches!(self.target, Target::Unrouted);
+        for back in 1..=if keeps_order { 1 } else { LOOK_BACK } {
+            let index = self.queued.len().checked_sub(back)?;
+            let batch = &mut self.queued[index];
             if batch.is_open && batch.is_compressed() == entry.packed.is_some() {
-                if batch.wire_size + entry.wire_size() > tuning.max_batch_bytes {
-                    batch.is_open = false;
-                    break;
-                }
-                let ticket = batch.push(entry);
-                batch.is_open = usize::from(batch.slots_used) < tuning.max_batch_messages;
-                return (ticket, !batch.is_open);
+                batch.is_open = batch.wire_size + entry.wire_size() <= tuning.max_batch_bytes;
+                return batch.is_open.then_some(index);
             }
         }
-        let mut batch =
-            Batch::new(ledger.clone(), if may_batch { self.usual_batch } else { 1 }, now, entry.deadline);
-        let ticket = batch.push(entry);
-        batch.is_open =
-            may_batch && tuning.max_batch_messages > 1 && batch.wire_size < tuning.max_batch_bytes;
-        self.queued.push_back(batch);
-        (ticket, true)
+        None
+    }
+
+    #[inline(never)]
+    fn add_batch(&mut self, may_batch: bool, ledger: &Arc<Ledger>, now: Instant, deadline: Instant) -> usize {
+        let capacity = if may_batch { self.usual_batch } else { 1 };
+        self.queued.push_back(Batch::new(ledger.clone(), capacity, now, deadline));
+        self.queued.len() - 1
     }
 }

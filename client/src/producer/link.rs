@@ -44,6 +44,10 @@ impl Window {
         self.requests == 0
     }
 
+    pub fn requests(&self) -> usize {
+        self.requests
+    }
+
     pub fn has_room(&self) -> bool {
         self.requests < self.limit && self.bytes < MAX_BYTES_IN_FLIGHT
     }

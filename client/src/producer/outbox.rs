@@ -8,7 +8,6 @@ use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::batch::{Batch, BrokenKeys, Entry};
-use super::board::Ticket;
 use super::builder::{Config, Tuning};
 use super::lane::{Lane, Load};
 use super::ledger::Ledger;
@@ -38,6 +37,7 @@ pub(super) struct Terms<'a> {
 
 pub(super) enum Refusal {
     Closed,
+    NewTopic,
     NoRoom(Arc<tokio::sync::Mutex<()>>),
     Unplaced(Unplaced),
 }
@@ -186,37 +186,26 @@ impl Outbox {
         }
     }
 
-    #[inline]
-    pub fn accept(&mut self, mut entry: Entry, terms: Terms<'_>) -> Result<Ticket, Box<(Entry, Refusal)>> {
-        let refuse = |entry, refusal| Err(Box::new((entry, refusal)));
+    /// Accepts `entry`, and returns the batch that the caller must push it to. An entry is large,
+    /// and this way it is moved only once.
+    #[inline(always)]
+    pub fn accept(&mut self, entry: &mut Entry, terms: Terms<'_>) -> Result<&mut Batch, Refusal> {
         if !self.is_open {
-            return refuse(entry, Refusal::Closed);
+            return Err(Refusal::Closed);
         }
         let name = &entry.message.topic;
-        let topic = match self.topics.get_mut(name) {
-            Some(topic) => topic,
-            None => match Topic::new(name, &self.config) {
-                Err(error) => return refuse(entry, Refusal::Unplaced(Unplaced::Failed(error))),
-                Ok(topic) => {
-                    self.unresolved.push(name.clone());
-                    self.has_news = true;
-                    self.topics.entry(name.clone()).or_insert(topic)
-                }
-            },
-        };
+        let Some(topic) = self.topics.get_mut(name) else { return Err(Refusal::NewTopic) };
         topic.is_used = true;
-        let index = match topic.place(None, &entry.message, terms.choice, &self.config) {
-            Ok(index) => index,
-            Err(unplaced) => return refuse(entry, Refusal::Unplaced(unplaced)),
-        };
+        let index =
+            topic.place(None, &entry.message, terms.choice, &self.config).map_err(Refusal::Unplaced)?;
         let (lane, tuning) = (&mut topic.lanes[index], &self.config.tuning);
         if !self.budget.has_room(lane.load, entry.weight(), tuning) || (!terms.has_turn && lane.has_waiters())
         {
-            return refuse(entry, Refusal::NoRoom(lane.turnstile.clone()));
+            return Err(Refusal::NoRoom(lane.turnstile.clone()));
         }
 
-        self.budget.charge(&mut entry);
-        self.budget.tie(lane.load, &entry);
+        self.budget.charge(entry);
+        self.budget.tie(lane.load, entry);
         if self.next_expiry.is_none_or(|next| entry.deadline < next) {
             self.next_expiry = Some(entry.deadline);
             self.has_news = true;
@@ -224,10 +213,20 @@ impl Outbox {
         if index != UNROUTED && !std::mem::replace(&mut lane.is_listed, true) {
             self.listed.push_back(LaneId { topic: entry.message.topic.clone(), lane: index });
         }
-        let (ticket, is_news) =
-            lane.push(entry, terms.may_batch && topic.may_batch, tuning, &self.ledger, terms.now);
+        let may_batch = terms.may_batch && topic.may_batch;
+        let (batch, is_news) = lane.seat(entry, may_batch, tuning, &self.ledger, terms.now);
         self.has_news |= is_news;
-        Ok(ticket)
+        Ok(batch)
+    }
+
+    /// Makes a topic known, unless it is, and has its route looked up.
+    pub fn add_topic(&mut self, name: &SmolStr) -> Result<(), Error> {
+        if self.is_open && !self.topics.contains_key(name) {
+            self.topics.insert(name.clone(), Topic::new(name, &self.config)?);
+            self.unresolved.push(name.clone());
+            self.has_news = true;
+        }
+        Ok(())
     }
 
     /// Moves the members of a batch that waited for `route` into their lanes. Each of `choices` is
@@ -260,7 +259,9 @@ impl Outbox {
                     self.budget.tie(lane.load, &entry);
                     held.board.redirect(
                         slot,
-                        lane.push(entry, may_batch, &self.config.tuning, &self.ledger, held.created).0,
+                        lane.seat(&entry, may_batch, &self.config.tuning, &self.ledger, held.created)
+                            .0
+                            .push(entry),
                     );
                     if !std::mem::replace(&mut lane.is_listed, true) {
                         self.listed.push_back(LaneId { topic: name.clone(), lane: index });

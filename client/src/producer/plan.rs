@@ -12,8 +12,9 @@ use crate::instance::Broker;
 use crate::message::Kind;
 use crate::{Error, ErrorKind, Queue};
 
-/// While a lane has this many requests with a broker, a batch that can still grow waits for a reply.
-const PARTIAL_BATCHES_IN_FLIGHT: usize = 1;
+/// A batch that can still grow waits for a reply while its lane has a request with the broker, or
+/// the producer has this many. Many lanes then take turns, rather than each sending a trickle.
+const BUSY_FROM_REQUESTS: usize = 4;
 /// It waits no longer than this, however slow the reply.
 const LONGEST_GATHERING: Duration = Duration::from_millis(5);
 /// How often a lane with no usable broker looks again.
@@ -105,7 +106,9 @@ pub(super) fn plan(lane: &Lane, batch: &Batch, spread: &mut Spread, links: &mut 
         }
     };
     let gathered_by = batch.created + LONGEST_GATHERING;
-    if batch.is_open && now < gathered_by && lane.in_flight_to(broker.index) >= PARTIAL_BATCHES_IN_FLIGHT {
+    let is_busy = lane.in_flight_to(broker.index) > 0
+        || links.get(broker.index).window.requests() >= BUSY_FROM_REQUESTS;
+    if batch.is_open && is_busy && now < gathered_by {
         return Plan::Wait(Some(gathered_by));
     }
     let is_free = !matches!(lane.target, Target::Queue(_, Tie::Pinned | Tie::Ordered));

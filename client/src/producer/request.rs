@@ -1,5 +1,6 @@
 //! Turns a batch into a send request, and reads what the reply says.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use liftmq_remoting::protocol::batch::{BatchWriter, COPY_LIMIT, OVERHEAD};
@@ -12,6 +13,7 @@ use super::batch::{Batch, Entry};
 use super::builder::Config;
 use crate::Queue;
 use crate::message::Kind;
+use crate::message_id::MessageId;
 use crate::observe::TopicMeter;
 
 const ID_PREFIX: &[u8] = b"UNIQ_KEY\x01";
@@ -52,18 +54,12 @@ impl TopicHeader {
         let meter = TopicMeter::new(&namespace.unwrap(&config.group), &namespace.unwrap(&wire_name));
         Self { wire_name, meter, fields, properties_tail }
     }
+}
 
-    #[inline]
-    fn properties<'a>(&'a self, entry: &'a Entry, stamp: &'a str) -> [&'a [u8]; 5] {
-        let id = entry.message.id.as_ref().map_or(&[][..], |id| id.as_bytes());
-        [
-            entry.message.properties.as_bytes(),
-            ID_PREFIX,
-            id,
-            self.properties_tail.as_bytes(),
-            stamp.as_bytes(),
-        ]
-    }
+/// A message's properties in pieces: its own, its id, and a `tail` that starts by ending the id.
+#[inline(always)]
+fn properties_of<'a>(entry: &'a Entry, tail: &'a str) -> [&'a [u8]; 4] {
+    [entry.message.properties.as_bytes(), ID_PREFIX, entry.id().as_bytes(), tail.as_bytes()]
 }
 
 /// Everything beside the batch that its request is made from.
@@ -118,28 +114,28 @@ impl Envelope {
             self.batch_body(batch)
         } else {
             first.message.get_flag().push_to("h", fields);
-            let mut half = String::new();
+            let mut tail = Cow::from(&self.topic.properties_tail);
             if kind == Kind::Half {
-                properties::push(&mut half, key::TRANSACTION, "true");
-                properties::push(&mut half, key::PRODUCER_GROUP, &config.group);
+                properties::push(tail.to_mut(), key::TRANSACTION, "true");
+                properties::push(tail.to_mut(), key::PRODUCER_GROUP, &config.group);
             }
-            fields.push_joined("i", &self.topic.properties(first, &half));
+            fields.push_joined("i", &properties_of(first, &tail));
             vec![first.wire_body().clone()]
         };
         Request { header, body, priority: Priority::Bulk }
     }
 
     fn batch_body(&self, batch: &Batch) -> Vec<bytes::Bytes> {
-        let stamp = self.stamp.as_deref().unwrap_or_default();
+        let tail = [&self.topic.properties_tail, self.stamp.as_deref().unwrap_or_default()].concat();
+        let added = OVERHEAD + ID_PREFIX.len() + size_of::<MessageId>() + tail.len();
         let copied = |entry: &Entry| {
-            let body = Some(entry.wire_body().len()).filter(|len| *len < COPY_LIMIT).unwrap_or(0);
-            OVERHEAD
-                + body
-                + self.topic.properties(entry, stamp).iter().map(|piece| piece.len()).sum::<usize>()
+            added
+                + entry.message.properties.len()
+                + Some(entry.wire_body().len()).filter(|len| *len < COPY_LIMIT).unwrap_or(0)
         };
         let mut writer = BatchWriter::with_capacity(batch.entries.iter().map(copied).sum());
         for entry in &batch.entries {
-            writer.push(entry.message.get_flag(), entry.wire_body(), self.topic.properties(entry, stamp));
+            writer.push(entry.message.get_flag(), entry.wire_body(), properties_of(entry, &tail));
         }
         writer.finish()
     }

@@ -88,7 +88,7 @@ impl Topic {
     }
 
     /// The lane for a message. `route` stands in for the topic's own while held messages are placed.
-    #[inline]
+    #[inline(always)]
     pub fn place(
         &mut self,
         route: Option<&Arc<Route>>,
@@ -107,7 +107,7 @@ impl Topic {
             (&choice.queue, choice.may_fail_over)
         } else if let Some(selector) = selector::for_message(message, &config.tuning) {
             return Err(Unplaced::NeedsSelector(selector.clone(), route.clone()));
-        } else if let Some(hash) = message.order_hash {
+        } else if let Some(hash) = message.order_hash.map(i32::from_ne_bytes) {
             (&route.writable[selector::by_hash(hash, route.writable.len())], false)
         } else {
             return Ok(ANY);

@@ -6,7 +6,7 @@ use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{Frame, Header, code};
 use liftmq_remoting::transport::{Connection, Handler, Responder, dispatch};
 
-use super::{Broker, Role, members};
+use super::{Broker, Role};
 use crate::server::{Call, Refusal};
 
 const GET_TOPIC_CONFIGS: i32 = 21;
@@ -83,10 +83,6 @@ impl Handler for Serving {
             }
             COLLECT_CONSUMER_STATUS => {
                 return self.refuse_on_error(state().collect_consumer_status(&frame, self));
-            }
-            Heartbeat::CODE if self.call.language == "GO" => {
-                let body = members::unquote_tag_hashes(&frame.body).unwrap_or(frame.body);
-                return dispatch(self, connection, Frame { body, ..frame });
             }
             _ => return dispatch(self, connection, frame),
         };

@@ -3,10 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
 use liftmq_remoting::protocol::command::*;
-use liftmq_remoting::protocol::{fastjson, names};
-use serde_json::Value;
+use liftmq_remoting::protocol::names;
 
 use super::dispatch::Serving;
 use super::filter::Filter;
@@ -127,22 +125,6 @@ impl MembersByRole {
             silent.for_each(|member| member.heartbeat.peer.connection.close());
         }
     }
-}
-
-/// Go writes a heartbeat's tag hashes as strings, which Apache reads as numbers.
-pub(super) fn unquote_tag_hashes(heartbeat: &[u8]) -> Option<Bytes> {
-    fn items<'a>(object: &'a mut Value, list: &str) -> impl Iterator<Item = &'a mut Value> + use<'a> {
-        object.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten()
-    }
-    let mut heartbeat: Value = fastjson::from_slice(heartbeat).ok()?;
-    let subscriptions =
-        items(&mut heartbeat, "consumerDataSet").flat_map(|group| items(group, "subscriptionDataSet"));
-    for hash in subscriptions.flat_map(|subscription| items(subscription, "codeSet")) {
-        if let Some(text) = hash.as_str() {
-            *hash = text.parse::<i32>().ok()?.into();
-        }
-    }
-    Some(heartbeat.to_string().into())
 }
 
 impl State {

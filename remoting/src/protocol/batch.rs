@@ -1,6 +1,6 @@
 //! The body of a batch send: several messages for one queue.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 
 use super::DecodeError;
 use super::reader::Reader;
@@ -15,39 +15,47 @@ pub const COPY_LIMIT: usize = 4096;
 /// Builds a batch body as a list of segments for a vectored write.
 #[derive(Debug)]
 pub struct BatchWriter {
-    segments: Vec<Bytes>,
-    copied: BytesMut,
+    copied: Vec<u8>,
+    /// Each large body, and where in `copied` it belongs.
+    referenced: Vec<(usize, Bytes)>,
 }
 
 impl BatchWriter {
     /// `copied_bytes` is the expected size without the bodies of [`COPY_LIMIT`] or more.
     pub fn with_capacity(copied_bytes: usize) -> Self {
-        Self { segments: Vec::new(), copied: BytesMut::with_capacity(copied_bytes) }
+        Self { copied: Vec::with_capacity(copied_bytes), referenced: Vec::new() }
     }
 
-    /// Appends a message whose encoded properties are the given pieces, joined.
-    #[inline]
+    /// Appends a message whose encoded properties are the given pieces, joined. Always inlined, so
+    /// that a piece of a fixed length is copied without a call.
+    #[inline(always)]
     pub fn push<const N: usize>(&mut self, flag: i32, body: &Bytes, properties: [&[u8]; N]) {
         let properties_len: usize = properties.iter().map(|piece| piece.len()).sum();
-        let mut head = [0; 20];
-        head[..4].copy_from_slice(&((OVERHEAD + body.len() + properties_len) as u32).to_be_bytes());
-        head[12..16].copy_from_slice(&flag.to_be_bytes());
-        head[16..].copy_from_slice(&(body.len() as u32).to_be_bytes());
-        self.copied.extend_from_slice(&head);
+        self.copied.extend_from_slice(&((OVERHEAD + body.len() + properties_len) as u32).to_be_bytes());
+        self.copied.extend_from_slice(&[0; 8]);
+        self.copied.extend_from_slice(&flag.to_be_bytes());
+        self.copied.extend_from_slice(&(body.len() as u32).to_be_bytes());
         if body.len() < COPY_LIMIT {
             self.copied.extend_from_slice(body);
         } else {
-            self.segments.extend([self.copied.split().freeze(), body.clone()]);
+            self.referenced.push((self.copied.len(), body.clone()));
         }
-        self.copied.put_u16(properties_len as u16);
-        for piece in properties {
-            self.copied.extend_from_slice(piece);
+        self.copied.extend_from_slice(&(properties_len as u16).to_be_bytes());
+        for piece in &properties {
+            if !piece.is_empty() {
+                self.copied.extend_from_slice(piece);
+            }
         }
     }
 
-    pub fn finish(mut self) -> Vec<Bytes> {
-        self.segments.push(self.copied.freeze());
-        self.segments
+    pub fn finish(self) -> Vec<Bytes> {
+        let (mut copied, mut taken) = (Bytes::from(self.copied), 0);
+        let mut segments = Vec::with_capacity(2 * self.referenced.len() + 1);
+        for (at, body) in self.referenced {
+            segments.extend([copied.split_to(at - std::mem::replace(&mut taken, at)), body]);
+        }
+        segments.push(copied);
+        segments
     }
 }
 

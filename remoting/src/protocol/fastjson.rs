@@ -4,13 +4,13 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use super::DecodeError;
 
 /// How deep arrays and objects may nest.
 pub const MAX_DEPTH: usize = 64;
-/// A key that starts with this is written without it, and without quotes.
+/// A key that starts with this and goes on as one object is written as that object.
 pub(super) const RAW_KEY: char = '\0';
 
 pub fn from_slice<T: DeserializeOwned>(input: &[u8]) -> Result<T, DecodeError> {
@@ -51,7 +51,7 @@ fn write_value(value: &Value, bare_integers: bool, out: &mut String) {
             out.push('{');
             for (index, (key, item)) in entries.iter().filter(|(_, item)| !item.is_null()).enumerate() {
                 out.push_str(if index > 0 { "," } else { "" });
-                match key.strip_prefix(RAW_KEY) {
+                match key.strip_prefix(RAW_KEY).filter(|raw| serde_json::from_str::<Map<_, _>>(raw).is_ok()) {
                     Some(raw) => out.push_str(raw),
                     None if bare_integers && key.parse::<i64>().is_ok() => out.push_str(key),
                     None => out.push_str(&Value::from(key.as_str()).to_string()),

@@ -1,7 +1,5 @@
 use std::fmt;
 
-use bytes::BufMut;
-
 use super::DecodeError;
 use super::reader::Reader;
 
@@ -40,12 +38,17 @@ impl Fields {
     /// Like [`push`](Self::push), for a value in pieces that together are UTF-8.
     #[inline]
     pub fn push_joined(&mut self, key: &str, pieces: &[&[u8]]) {
+        self.push_raw(key.as_bytes(), pieces);
+    }
+
+    #[inline(always)]
+    pub(super) fn push_raw(&mut self, key: &[u8], pieces: &[&[u8]]) {
         let Ok(key_len) = i16::try_from(key.len()) else { return };
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         if len > 0 {
-            self.0.put_i16(key_len);
-            self.0.extend_from_slice(key.as_bytes());
-            self.0.put_u32(len as u32);
+            self.0.extend_from_slice(&key_len.to_be_bytes());
+            self.0.extend_from_slice(key);
+            self.0.extend_from_slice(&(len as u32).to_be_bytes());
             pieces.iter().for_each(|piece| self.0.extend_from_slice(piece));
         }
     }

@@ -1,5 +1,4 @@
-//! The JSON header. 5.x brokers reply with it whatever they were sent, so it is on the hot path:
-//! fields go straight into [`Fields`], with no map between.
+//! The JSON header, whose fields go straight into [`Fields`], with no map between.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -7,7 +6,7 @@ use std::fmt;
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{DecodeError, Encoding, Fields, Header};
+use super::{DecodeError, Encoding, Fields, Header, header_scan};
 
 const LANGUAGES: [&str; 14] = [
     "JAVA", "CPP", "DOTNET", "PYTHON", "DELPHI", "ERLANG", "RUBY", "OTHER", "HTTP", "GO", "PHP", "OMS",
@@ -17,6 +16,10 @@ const OTHER: usize = 7;
 
 pub(super) fn language_name(language: u8) -> &'static str {
     LANGUAGES.get(usize::from(language)).unwrap_or(&LANGUAGES[OTHER])
+}
+
+pub(super) fn language_code(name: Option<&[u8]>) -> u8 {
+    LANGUAGES.iter().position(|known| Some(known.as_bytes()) == name).unwrap_or(OTHER) as u8
 }
 
 #[derive(Serialize)]
@@ -66,14 +69,20 @@ struct Read<'a> {
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Result<Header, DecodeError> {
-    let invalid = |error: &dyn fmt::Display| DecodeError::invalid("JSON header", error);
-    let text = str::from_utf8(bytes).map_err(|error| invalid(&error))?;
-    let read: Read<'_> = serde_json::from_str(text).map_err(|error| invalid(&error))?;
-    let language = read.language.and_then(|name| LANGUAGES.iter().position(|known| *known == name.0));
+    let text = str::from_utf8(bytes).map_err(invalid)?;
+    header_scan::scan(text).map_or_else(|| parse(text), Ok)
+}
+
+fn invalid(error: impl fmt::Display) -> DecodeError {
+    DecodeError::invalid("JSON header", error)
+}
+
+pub(super) fn parse(text: &str) -> Result<Header, DecodeError> {
+    let read: Read<'_> = serde_json::from_str(text).map_err(invalid)?;
     Ok(Header {
         encoding: Encoding::Json,
         code: read.code,
-        language: language.unwrap_or(OTHER) as u8,
+        language: language_code(read.language.as_ref().map(|name| name.0.as_bytes())),
         version: read.version,
         opaque: read.opaque,
         flag: read.flag,

@@ -1,21 +1,10 @@
-//! The two ids of a message: the sender's, and the broker's for one stored copy.
+//! The broker's id for one stored copy of a message.
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use super::DecodeError;
-
-/// Writes `bytes` as upper-case hex into `out`, which is twice as long.
-#[inline]
-pub fn write_hex(bytes: &[u8], out: &mut [u8]) {
-    // Arithmetic rather than a table, so that the compiler can vectorise it.
-    let digit = |nibble: u8| nibble + if nibble < 10 { b'0' } else { b'A' - 10 };
-    for (byte, pair) in bytes.iter().zip(out.chunks_exact_mut(2)) {
-        pair[0] = digit(byte >> 4);
-        pair[1] = digit(byte & 0xF);
-    }
-}
 
 /// Where one copy of a message is stored. It changes whenever the message is stored again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,6 +9,7 @@ pub mod fastjson;
 mod fields;
 mod frame;
 mod header_json;
+mod header_scan;
 pub mod id;
 pub mod java;
 pub mod names;

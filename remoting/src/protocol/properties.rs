@@ -110,8 +110,9 @@ pub fn push(encoded: &mut String, name: &str, value: &str) {
 }
 
 /// Replaces one property; an empty value removes it.
+#[inline]
 pub fn set(encoded: &mut String, name: &str, value: &str) {
-    if get(encoded.as_bytes(), name).is_some() {
+    if !encoded.is_empty() && get(encoded.as_bytes(), name).is_some() {
         retain(encoded, |other| other != name);
     }
     if !value.is_empty() {

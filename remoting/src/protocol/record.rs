@@ -65,7 +65,7 @@ impl Record {
         if reader.remaining() > 0 {
             return Err(DecodeError::invalid("record", "its size is more than its fields add up to"));
         }
-        let raw = if encoded.is_ascii() || str::from_utf8(encoded).is_ok() {
+        let raw = if is_ascii(encoded) || str::from_utf8(encoded).is_ok() {
             input.split_to(raw.len())
         } else {
             // Go lets any bytes into a property. Java reads them lossily, and so do we.
@@ -231,6 +231,12 @@ impl Record {
         });
         unpacked.collect()
     }
+}
+
+/// Without an early exit it vectorises, which for a hundred bytes beats the standard library's.
+#[inline]
+fn is_ascii(text: &[u8]) -> bool {
+    text.iter().fold(0, |all, byte| all | byte).is_ascii()
 }
 
 fn host_len(flags: i32, v6_bit: i32) -> usize {

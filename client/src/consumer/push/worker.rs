@@ -8,6 +8,8 @@ use tokio::task::JoinSet;
 use crate::consumer::engine::{Claim, Engine};
 use crate::consumer::handler::{Caller, Verdicts};
 
+const CALLS_PER_TURN: u32 = 128;
+
 pub(super) fn spawn(engine: &Arc<Engine>) -> JoinSet<()> {
     (0..engine.group.options().concurrency).map(|_| work(engine.clone())).collect()
 }
@@ -19,7 +21,7 @@ async fn work(engine: Arc<Engine>) {
     let wake = engine.inbox.lock().workers.clone();
     let mut messages = Vec::new();
     let mut finished: Option<(_, Verdicts)> = None;
-    let mut was_woken = false;
+    let (mut was_woken, mut calls_in_a_row) = (false, 0);
     loop {
         let claim = {
             let mut inbox = engine.inbox.lock();
@@ -31,18 +33,24 @@ async fn work(engine: Arc<Engine>) {
                 messages.clear();
             }
             inbox.is_waking &= !std::mem::take(&mut was_woken);
-            inbox.claim(handler.batch_size, &mut messages)
+            // Handlers that never wait would starve the tasks that fetch and commit. The turn is given
+            // up between calls, when this worker holds nothing that a commit has to wait for.
+            (calls_in_a_row < CALLS_PER_TURN).then(|| inbox.claim(handler.batch_size, &mut messages))
+        };
+        let Some(claim) = claim else {
+            calls_in_a_row = 0;
+            tokio::task::yield_now().await;
+            continue;
         };
         match claim {
             Claim::Taken(track) => {
                 finished = Some((track, caller.call(&messages).await));
-                // Handlers that never wait would otherwise starve the tasks that fetch and commit.
-                tokio::task::coop::consume_budget().await;
+                calls_in_a_row += 1;
             }
             Claim::NotBefore(due) => tokio::time::sleep_until(due).await,
             Claim::Empty => {
                 wake.notified().await;
-                was_woken = true;
+                (was_woken, calls_in_a_row) = (true, 0);
             }
             Claim::Closed => return,
         }

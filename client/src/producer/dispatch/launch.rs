@@ -44,7 +44,8 @@ impl Dispatcher {
         }
         // Encoding is the costly part, and senders need not wait for it.
         let mut leaving = std::mem::take(&mut self.leaving);
-        leaving.drain(..).for_each(|attempt| self.submit(attempt, now));
+        let now_millis = if leaving.is_empty() { 0 } else { clock::now_millis() };
+        leaving.drain(..).for_each(|attempt| self.submit(attempt, now, now_millis));
         self.leaving = leaving;
         due
     }
@@ -99,7 +100,7 @@ impl Dispatcher {
             _ => lane.queued.pop_front().expect("it was planned"),
         };
         batch.is_open = false;
-        lane.usual_batch = batch.entries.len();
+        lane.usual_batch = batch.entries.len().max(lane.usual_batch * 3 / 4);
         lane.count_in_flight(broker, 1);
         link.window.enter(batch.wire_size);
 
@@ -111,7 +112,7 @@ impl Dispatcher {
             stamp: link.stamp.clone(),
             key_in_header: topic.key_in_header,
         };
-        self.leaving.push(Attempt {
+        self.leaving.push(Box::new(Attempt {
             lane: id.clone(),
             slots: batch.irregular_slots(),
             wire_size: batch.wire_size,
@@ -123,14 +124,13 @@ impl Dispatcher {
             call: None,
             batch,
             envelope,
-        });
+        }));
     }
 
-    fn submit(&mut self, mut attempt: Attempt, now: Instant) {
+    fn submit(&mut self, mut attempt: Box<Attempt>, now: Instant, now_millis: i64) {
         let (producer, id) = (&self.producer, self.next_attempt);
         self.next_attempt += 1;
-        let born =
-            clock::now_millis() - now.saturating_duration_since(attempt.batch.created).as_millis() as i64;
+        let born = now_millis - now.saturating_duration_since(attempt.batch.created).as_millis() as i64;
         let mut request = attempt.envelope.request(&attempt.batch, &producer.config, born);
         let signals = producer.signals.clone();
         let reply = move |result| drop(signals.send(Signal::Reply(id, result)));

@@ -38,7 +38,7 @@ pub(super) enum Signal {
     RouteChanged(String),
 }
 
-/// A batch in flight.
+/// A batch in flight. It is kept boxed, as it is large and changes hands often.
 struct Attempt {
     lane: LaneId,
     batch: Batch,
@@ -58,11 +58,14 @@ pub(super) struct Dispatcher {
     producer: Arc<Producer>,
     signals: mpsc::UnboundedReceiver<Signal>,
     lookups: FuturesUnordered<BoxFuture<'static, (SmolStr, Result<Arc<Route>>)>>,
-    attempts: FxHashMap<u64, Attempt>,
+    attempts: FxHashMap<u64, Box<Attempt>>,
     next_attempt: u64,
     links: Links,
+    /// Replies to several messages at once, since the last turn.
+    stored_batches: usize,
     /// Batches between the outbox and the connection, kept for the allocation.
-    leaving: Vec<Attempt>,
+    #[allow(clippy::vec_box, reason = "they go on into `attempts`")]
+    leaving: Vec<Box<Attempt>>,
 }
 
 impl Dispatcher {
@@ -74,8 +77,14 @@ impl Dispatcher {
             attempts: FxHashMap::default(),
             next_attempt: 0,
             links: Links::default(),
+            stored_batches: 0,
             leaving: Vec::new(),
         }
+    }
+
+    /// Whether more than one sender seems to be at work.
+    fn has_company(&mut self) -> bool {
+        std::mem::take(&mut self.stored_batches) > 0 || !self.producer.outbox.lock().listed.is_empty()
     }
 
     /// Runs until `stop`, and then until nothing is pending. Returns the deadline of the shutdown.
@@ -99,7 +108,7 @@ impl Dispatcher {
                 () = &mut timer => {}
             }
 
-            let now = Instant::now();
+            let mut now = Instant::now();
             let has_replies = !signals.is_empty();
             for signal in signals.drain(..) {
                 match signal {
@@ -109,6 +118,12 @@ impl Dispatcher {
             }
             if has_replies {
                 producer.room.notify_waiters();
+                // Senders that these replies woke are about to send again. Letting them run first puts
+                // them into one batch, where they would otherwise split into groups that take turns.
+                if self.has_company() {
+                    tokio::task::yield_now().await;
+                    now = Instant::now();
+                }
             }
             if now >= next_sweep {
                 next_sweep = now + IDLE_SWEEP;

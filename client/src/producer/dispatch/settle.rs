@@ -53,11 +53,12 @@ impl Dispatcher {
         }
     }
 
-    fn stored(&mut self, mut attempt: Attempt, reply: Header, first_offset: u64, now: Instant) {
+    fn stored(&mut self, mut attempt: Box<Attempt>, reply: Header, first_offset: u64, now: Instant) {
         let broker = attempt.envelope.queue.host();
         let link = self.links.get(broker.index);
         link.window.answered(attempt.sent, now);
         link.failures = 0;
+        self.stored_batches += usize::from(attempt.batch.entries.len() > 1);
         if link.stamp.is_none() {
             link.stamp = request::stamp(&reply, &broker.cluster());
         }
@@ -85,14 +86,14 @@ impl Dispatcher {
         });
         if self.producer.observer.has_watched() && attempt.batch.board.stored().is_some() {
             for entry in &mut attempt.batch.entries {
-                let Some(id) = entry.message.id else { continue };
-                let receipt = Receipt { board: attempt.batch.board.clone(), slot: entry.slot, id };
+                let receipt =
+                    Receipt { board: attempt.batch.board.clone(), slot: entry.slot, id: *entry.id() };
                 self.producer.observer.stored(&mut entry.message, &receipt);
             }
         }
     }
 
-    fn unconfirmed(&mut self, attempt: Attempt, reply: &Header, response_code: i32, now: Instant) {
+    fn unconfirmed(&mut self, attempt: Box<Attempt>, reply: &Header, response_code: i32, now: Instant) {
         let broker = attempt.envelope.queue.host();
         self.links.get(broker.index).stamp = request::stamp(reply, &broker.cluster());
         self.producer.observer.request_failed();
@@ -108,7 +109,7 @@ impl Dispatcher {
         self.give_up(attempt, Outcome::Unconfirmed, &error, now);
     }
 
-    pub(super) fn fail_unsent(&mut self, mut attempt: Attempt, error: Error, now: Instant) {
+    pub(super) fn fail_unsent(&mut self, mut attempt: Box<Attempt>, error: Error, now: Instant) {
         attempt.batch.history.ambiguous = attempt.was_ambiguous;
         let outcome = attempt.batch.history.outcome();
         self.give_up(attempt, outcome, &error, now);
@@ -116,7 +117,7 @@ impl Dispatcher {
         self.producer.news.notify_one();
     }
 
-    fn failed(&mut self, mut attempt: Attempt, call: &CallError, now: Instant) {
+    fn failed(&mut self, mut attempt: Box<Attempt>, call: &CallError, now: Instant) {
         let error = Error::from_call(&attempt.describe_broker(), call);
         let fault = Fault::of(call, &error);
         self.blame(&attempt, fault, call, now);
@@ -181,9 +182,9 @@ impl Dispatcher {
         }
     }
 
-    fn requeue(&mut self, attempt: Attempt, halve: bool, now: Instant, adjust: impl FnOnce(&mut Topic)) {
+    fn requeue(&mut self, attempt: Box<Attempt>, halve: bool, now: Instant, adjust: impl FnOnce(&mut Topic)) {
         let id = attempt.lane.clone();
-        let Attempt { mut batch, .. } = self.land(attempt, |_, _| {});
+        let Attempt { mut batch, .. } = *self.land(attempt, |_, _| {});
         let mut guard = self.producer.outbox.lock();
         let outbox = &mut *guard;
         let Some(topic) = outbox.topics.get_mut(&id.topic) else { return };
@@ -205,7 +206,7 @@ impl Dispatcher {
         outbox.list(&id);
     }
 
-    fn give_up(&mut self, attempt: Attempt, outcome: Outcome, error: &Error, now: Instant) {
+    fn give_up(&mut self, attempt: Box<Attempt>, outcome: Outcome, error: &Error, now: Instant) {
         self.land(attempt, |outbox, attempt| {
             let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { return };
             let (load, mut broken) = (&mut topic.lanes[attempt.lane.lane].load, BrokenKeys::default());
@@ -218,7 +219,11 @@ impl Dispatcher {
 
     /// Frees the attempt's places in its lane and its window, and runs `then` under the same lock.
     /// The attempt comes back, so that its messages are dropped outside it.
-    fn land(&mut self, mut attempt: Attempt, then: impl FnOnce(&mut Outbox, &mut Attempt)) -> Attempt {
+    fn land(
+        &mut self,
+        mut attempt: Box<Attempt>,
+        then: impl FnOnce(&mut Outbox, &mut Attempt),
+    ) -> Box<Attempt> {
         let broker = attempt.envelope.queue.host().index;
         self.links.get(broker).window.leave(attempt.wire_size);
         let mut outbox = self.producer.outbox.lock();

@@ -1,5 +1,9 @@
 //! Group membership, subscriptions and queue locks.
 
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
 use super::Json;
 use super::wire::JsonBody;
 use crate::protocol::MessageQueue;
@@ -85,6 +89,7 @@ body! {
         sub_string: String,
         tags_set: Vec<String>,
         /// Java's hash of each tag, which is all that the broker compares.
+        #[serde(deserialize_with = "numbers_quoted_or_not")]
         code_set: Vec<i32>,
         sub_version: i64,
         expression_type: String,
@@ -111,4 +116,13 @@ body! {
         #[serde(rename = "lockOKMQSet")]
         granted: Vec<MessageQueue>,
     }
+}
+
+/// Go writes tag hashes as strings.
+fn numbers_quoted_or_not<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<i32>, D::Error> {
+    let number = |value: Value| match value {
+        Value::String(text) => text.parse().map_err(D::Error::custom),
+        other => i32::deserialize(other).map_err(D::Error::custom),
+    };
+    Vec::deserialize(deserializer)?.into_iter().map(number).collect()
 }
