@@ -25,7 +25,7 @@ pub fn sample(received: &Received) -> Sample {
 
 async fn every_kind_of_message_from_java_arrives_intact(cluster: Cluster) {
     let topic = cluster.topic(2).await;
-    let producer = cluster.java().producer(json!({ "timeout_ms": PATIENCE.as_millis() })).await;
+    let producer = cluster.java().producer(json!({})).await;
     let mut sent = Vec::new();
     for (samples, options) in [
         (Sample::assortment(), json!({ "codec": "zlib" })),

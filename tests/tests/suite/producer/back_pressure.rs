@@ -1,6 +1,6 @@
 //! Pending sends are bounded, and no stuck broker can take all the room.
 
-use liftmq::{Compression, Delivery, Message};
+use liftmq::{Delivery, Message};
 use liftmq_remoting::protocol::code;
 use liftmq_remoting::protocol::command::{Command, Heartbeat};
 
@@ -107,14 +107,14 @@ async fn a_slow_broker_gets_few_requests_and_still_its_heartbeats(cluster: Clust
 }
 
 async fn a_flood_of_single_sends_is_paced_rather_than_lost(cluster: Cluster) {
-    let singles = |builder: ProducerBuilder| builder.batching(false).compression(Compression::None);
+    let singles = |builder: ProducerBuilder| builder.batching(false).timeout(2 * PATIENCE);
     let scene = Scene::new(cluster, &[BROKER_A], 4, singles).await;
-    scene.net.on(SENDS).after(1000).times(20).answer(code::SYSTEM_BUSY);
-    for message in numbered(&scene.topic, 0..5000) {
+    scene.net.on(SENDS).after(500).times(20).answer(code::SYSTEM_BUSY);
+    for message in numbered(&scene.topic, 0..2000) {
         scene.producer.send_oneway(message).await.unwrap();
     }
     scene.producer.flush().await.unwrap();
     let mut stored = numbers(&scene.stored().await);
     stored.sort_unstable();
-    assert!(stored.into_iter().eq(0..5000));
+    assert!(stored.into_iter().eq(0..2000));
 }

@@ -26,11 +26,12 @@ final class Producer {
                 null);
         ClientOptions.apply(client, nameServer, options);
         // Apache's 3 s is too short for a cold JVM on a busy machine.
-        client.setSendMsgTimeout(options.integer("timeout_ms", 10_000));
+        client.setSendMsgTimeout(options.integer("timeout_ms", 45_000));
         client.setRetryTimesWhenSendFailed(options.integer("retries", client.getRetryTimesWhenSendFailed()));
         client.addRetryResponseCode(SYSTEM_BUSY);
         client.setTransactionListener(new Transactions(name, Transactions.state(options.string("check", "unknown"))));
         client.start();
+        instance().getMQAdminImpl().setTimeoutMillis(client.getMqClientApiTimeout());
     }
 
     DefaultMQProducer client() {
