@@ -147,7 +147,9 @@ impl Lane {
 
     #[inline(never)]
     fn add_batch(&mut self, may_batch: bool, ledger: &Arc<Ledger>, now: Instant, deadline: Instant) -> usize {
-        let capacity = if may_batch { self.usual_batch } else { 1 };
+        // Messages that cannot share batches make many small ones, whose spare room no budget counts.
+        let ahead = self.queued.back().map_or(usize::MAX, |batch| 2 * batch.entries.len());
+        let capacity = if may_batch { self.usual_batch.min(ahead) } else { 1 };
         self.queued.push_back(Batch::new(ledger.clone(), capacity, now, deadline));
         self.queued.len() - 1
     }
