@@ -49,8 +49,8 @@ impl Load {
     }
 
     #[inline]
-    pub fn remove(&mut self, bytes: usize) {
-        self.messages -= 1;
+    pub fn remove(&mut self, messages: usize, bytes: usize) {
+        self.messages -= messages;
         self.bytes -= bytes;
     }
 }

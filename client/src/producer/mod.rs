@@ -3,6 +3,7 @@
 
 mod batch;
 mod board;
+mod budget;
 mod builder;
 mod callback;
 mod dispatch;

@@ -61,6 +61,7 @@ pub(super) struct Dispatcher {
     attempts: FxHashMap<u64, Box<Attempt>>,
     next_attempt: u64,
     links: Links,
+    successes: Vec<settle::Success>,
     /// Replies to several messages at once, since the last turn.
     stored_batches: usize,
     /// Batches between the outbox and the connection, kept for the allocation.
@@ -77,6 +78,7 @@ impl Dispatcher {
             attempts: FxHashMap::default(),
             next_attempt: 0,
             links: Links::default(),
+            successes: Vec::new(),
             stored_batches: 0,
             leaving: Vec::new(),
         }
@@ -117,6 +119,7 @@ impl Dispatcher {
                 }
             }
             if has_replies {
+                self.post_successes();
                 producer.room.notify_waiters();
                 // Senders that these replies woke are about to send again. Letting them run first puts
                 // them into one batch, where they would otherwise split into groups that take turns.

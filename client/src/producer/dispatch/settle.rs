@@ -10,6 +10,7 @@ use tokio::time::Instant;
 use super::{Attempt, Dispatcher};
 use crate::producer::Outcome;
 use crate::producer::batch::BrokenKeys;
+use crate::producer::budget::Tally;
 use crate::producer::outbox::Outbox;
 use crate::producer::receipt::{Receipt, Stored};
 use crate::producer::request::{self, KeyInHeader};
@@ -22,7 +23,21 @@ const SLOW_AVOIDANCE: (u32, Duration) = (5, Duration::from_secs(30));
 /// No reply within less than this says more about the deadline than about the broker.
 const TELLING_SILENCE: Duration = Duration::from_millis(200);
 
+/// An attempt that was stored, until its receipts are posted.
+pub(super) struct Success {
+    attempt: Box<Attempt>,
+    stored: Option<Stored>,
+    tally: Option<Tally>,
+}
+
 impl Attempt {
+    fn leave_lane(&self, outbox: &mut Outbox) {
+        if let Some(topic) = outbox.topics.get_mut(&self.lane.topic) {
+            topic.lanes[self.lane.lane].count_in_flight(self.envelope.queue.host().index, -1);
+        }
+        outbox.list(&self.lane);
+    }
+
     pub(super) fn describe_broker(&self) -> String {
         let name = self.envelope.queue.host().name.escape_debug();
         match &self.connection {
@@ -73,22 +88,43 @@ impl Dispatcher {
             reply: reply.fields,
             slots: attempt.slots.take(),
         };
+        link.window.leave(attempt.wire_size);
         let (observer, entries) = (&self.producer.observer, &attempt.batch.entries);
         let bytes = entries.iter().map(|entry| entry.message.body.len() as u64).sum();
         let waited = now.saturating_duration_since(attempt.batch.created);
         observer.request_stored(&attempt.envelope.topic.meter, entries.len() as u64, bytes, waited);
-        let mut attempt = self.land(attempt, |outbox, attempt| {
-            let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { return };
+        self.successes.push(Success { tally: Tally::of(entries), attempt, stored: Some(stored) });
+    }
+
+    /// Posts a turn's receipts. Senders wait for the outbox's lock, so it is taken once, and
+    /// nothing is counted or dropped under it.
+    pub(super) fn post_successes(&mut self) {
+        if self.successes.is_empty() {
+            return;
+        }
+        let mut guard = self.producer.outbox.lock();
+        let outbox = &mut *guard;
+        for Success { attempt, stored, tally } in &mut self.successes {
+            attempt.leave_lane(outbox);
+            let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { continue };
             let load = &mut topic.lanes[attempt.lane.lane].load;
-            attempt.batch.entries.iter().for_each(|entry| outbox.budget.release(load, entry));
+            match tally {
+                Some(tally) => outbox.budget.release_tally(load, *tally),
+                None => attempt.batch.entries.iter().for_each(|entry| outbox.budget.release(load, entry)),
+            }
             // Under the lock, so that a flush that sees the room also finds the results.
-            attempt.batch.board.post(stored);
-        });
-        if self.producer.observer.has_watched() && attempt.batch.board.stored().is_some() {
-            for entry in &mut attempt.batch.entries {
-                let receipt =
-                    Receipt { board: attempt.batch.board.clone(), slot: entry.slot, id: *entry.id() };
-                self.producer.observer.stored(&mut entry.message, &receipt);
+            stored.take().into_iter().for_each(|stored| attempt.batch.board.post(stored));
+        }
+        drop(guard);
+
+        let observer = &self.producer.observer;
+        for Success { mut attempt, .. } in self.successes.drain(..) {
+            if observer.has_watched() && attempt.batch.board.stored().is_some() {
+                for entry in &mut attempt.batch.entries {
+                    let receipt =
+                        Receipt { board: attempt.batch.board.clone(), slot: entry.slot, id: *entry.id() };
+                    observer.stored(&mut entry.message, &receipt);
+                }
             }
         }
     }
@@ -227,10 +263,7 @@ impl Dispatcher {
         let broker = attempt.envelope.queue.host().index;
         self.links.get(broker).window.leave(attempt.wire_size);
         let mut outbox = self.producer.outbox.lock();
-        if let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) {
-            topic.lanes[attempt.lane.lane].count_in_flight(broker, -1);
-        }
-        outbox.list(&attempt.lane);
+        attempt.leave_lane(&mut outbox);
         then(&mut outbox, &mut attempt);
         attempt
     }
