@@ -16,8 +16,9 @@ struct Proxied {
 }
 
 async fn through_the_proxy(setup: Setup) {
-    let mut cluster = setup.brokers(2).start().await;
-    let proxied = Proxied { address: cluster.add_proxy(&[]).await, cluster };
+    let mut cluster = setup.brokers(2).apache_broker(["transactionCheckMax=1000"]).start().await;
+    let proxied =
+        Proxied { address: cluster.add_proxy(&["transactionHeartbeatPeriodSecond=1"]).await, cluster };
     for batching in [false, true] {
         for topic_type in ["NORMAL", "FIFO"] {
             proxied.ordered_sends_keep_their_key_and_order(topic_type, batching).await;
@@ -111,7 +112,10 @@ impl Proxied {
 
     async fn timers_and_transactions_work_on_topics_of_their_type(&self) {
         let (delayed, transactional) = (self.topic("DELAY").await, self.topic("TRANSACTION").await);
-        let checker = |_| async { Ok(Verdict::Commit) };
+        // The proxy confirms a first-hand commit or rollback and drops it, so all rests on the checker.
+        let checker = |message: liftmq::Received| async move {
+            Ok(if text(&message) == "undone" { Verdict::Rollback } else { Verdict::Commit })
+        };
         let producer = started(self.producer().transaction_checker(checker).topic(&transactional)).await;
         producer.send(Message::new(&delayed, "level").delay_level(1)).await.unwrap();
         producer.send(Message::new(&delayed, "timer").deliver_after(Duration::from_secs(1))).await.unwrap();
@@ -125,5 +129,6 @@ impl Proxied {
             self.cluster.stored_texts(&transactional).await.contains(&"checked".into())
         })
         .await;
+        assert!(!self.cluster.stored_texts(&transactional).await.contains(&"undone".into()));
     }
 }
