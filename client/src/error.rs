@@ -145,7 +145,8 @@ impl Error {
 /// Brokers reuse a few codes for many causes, which only the remark tells apart.
 fn kind_of_refusal(response_code: i32, remark: &str) -> ErrorKind {
     let says = |phrases: &[&str]| phrases.iter().any(|phrase| remark.contains(phrase));
-    let denial = || match says(&["permission", "Permission"]) {
+    // In lower case only: 4.9 ends every denial with a stack frame of its `PlainPermissionManager`.
+    let denial = || match says(&["permission"]) {
         true => ErrorKind::PermissionDenied,
         false => ErrorKind::Authentication,
     };

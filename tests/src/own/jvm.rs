@@ -61,7 +61,7 @@ impl Jvm {
     }
 
     pub async fn await_boot(&mut self) {
-        let booted = poll(2 * PATIENCE, async || {
+        let booted = poll(4 * PATIENCE, async || {
             let console = String::from_utf8_lossy(&std::fs::read(&self.console).unwrap()).into_owned();
             assert!(self.process.child.try_wait().unwrap().is_none(), "the server exited:\n{console}");
             let is_up = console.contains("boot success") || console.contains("startup successfully");

@@ -82,7 +82,9 @@ impl PeerProducer {
 
     /// A message's trace records, as Apache's decoder reads them.
     pub async fn trace(&self, id: &str) -> Vec<Value> {
-        self.call("trace", json!({ "msg_id": id })).await
+        // Java gives its route look-up 3 s, and reports missing that as a missing topic.
+        let read = async || self.try_call("trace", json!({ "msg_id": id })).await;
+        poll(PATIENCE, read).await.unwrap_or_else(|error| panic!("the peer's trace failed: {error}"))
     }
 
     /// The messages that brokers have checked back on.
