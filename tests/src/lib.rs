@@ -5,7 +5,9 @@
 
 mod cluster;
 pub mod inbox;
+pub mod consuming;
 mod interposer;
+mod leaks;
 mod member;
 mod mqadmin;
 mod observer;
@@ -19,6 +21,7 @@ mod wait;
 pub use cluster::{BROKER_A, BROKER_B, BROKER_C, Cluster, queue};
 pub use inbox::Inbox;
 pub use interposer::{Exchange, Interposer, Rule, RuleBuilder, SENDS, Server};
+pub use leaks::{alive_tasks, await_no_connection, on_own_runtime};
 pub use member::StandIn;
 pub use observer::Stored;
 pub use own::{OwnCluster, Setup};

@@ -117,3 +117,9 @@ impl Events {
         eventually(what, async || self.count(&is_wanted) > 0).await;
     }
 }
+
+#[track_caller]
+pub fn assert_mentions(error: &impl ToString, phrases: &[&str]) {
+    let text = error.to_string();
+    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "{phrase:?} is not in: {text}"));
+}

@@ -3,6 +3,7 @@
 mod acl;
 mod addresses;
 mod five;
+mod consumer;
 mod harness;
 mod producer;
 mod proxy;

@@ -9,7 +9,7 @@ use super::Sample;
 
 behaviour!([apache] within 240: every_kind_of_message_from_java_arrives_intact);
 
-fn outgoing(sample: &Sample) -> Outgoing {
+pub fn outgoing(sample: &Sample) -> Outgoing {
     let message = Outgoing::new(&sample.body).with("tag", &sample.tag).with("keys", &sample.keys);
     message.with("properties", &sample.properties).with("flag", -7)
 }

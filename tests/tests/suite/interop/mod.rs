@@ -1,8 +1,9 @@
-//! Messages between liftmq and Apache's Java client.
+//! Messages between liftmq and Apache's Java and Go clients.
 
 mod batching;
 mod from_java;
 mod to_java;
+mod with_go;
 
 use std::collections::BTreeMap;
 

@@ -11,13 +11,13 @@ use super::{Sample, from_java};
 
 behaviour!([apache] within 240: java_and_our_consumer_receive_every_kind_of_message_intact, order_keys_land_where_java_puts_them);
 
-fn message(topic: &str, sample: &Sample) -> Message {
+pub(super) fn message(topic: &str, sample: &Sample) -> Message {
     let message = sample.tag.iter().fold(Message::new(topic, sample.body.clone()), Message::tag);
     let message = sample.keys.iter().fold(message, Message::key);
     sample.properties.iter().fold(message, |message, (name, value)| message.property(name, value))
 }
 
-fn sample(received: &PeerMessage) -> Sample {
+pub(super) fn sample(received: &PeerMessage) -> Sample {
     let PeerMessage { body, tag, keys, mut properties, .. } = received.clone();
     properties.retain(|name, _| !properties::is_system(name));
     Sample { body, tag, keys, properties }

@@ -2,7 +2,6 @@
 
 use liftmq::{Message, State};
 use liftmq_remoting::protocol::command::{Command, GetRoute, Unregister};
-use tokio::runtime::{Builder, Handle};
 
 use super::*;
 
@@ -17,22 +16,6 @@ behaviour!(
     calls_fail_at_once_after_the_runtime_has_ended,
     two_hundred_lives_of_each_kind_leak_no_task_or_socket,
 );
-
-/// Runs `work` on a runtime that has no other tasks, and ends that runtime.
-async fn on_own_runtime<T: Send + 'static>(work: impl AsyncFnOnce() -> T + Send + 'static) -> T {
-    let run = || Builder::new_current_thread().enable_all().build().unwrap().block_on(work());
-    tokio::task::spawn_blocking(run).await.unwrap()
-}
-
-fn alive_tasks() -> usize {
-    Handle::current().metrics().num_alive_tasks()
-}
-
-async fn await_no_connection(net: &Interposer) {
-    let servers = [net.name_server(), net.broker(BROKER_A), net.broker(BROKER_B)];
-    eventually_eq("open connections", [0; 3], async || servers.each_ref().map(Server::open_connections))
-        .await;
-}
 
 async fn a_call_in_the_wrong_state_names_the_state(cluster: Cluster) {
     let producer = cluster.producer().build().unwrap();

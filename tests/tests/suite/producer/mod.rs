@@ -99,12 +99,6 @@ fn assert_failed(result: Result<Receipt, SendError>, kind: ErrorKind, outcome: O
     error
 }
 
-#[track_caller]
-fn assert_mentions(error: &impl ToString, phrases: &[&str]) {
-    let text = error.to_string();
-    phrases.iter().for_each(|phrase| assert!(text.contains(phrase), "{phrase:?} is not in: {text}"));
-}
-
 /// Every receipt names the place of a record with its id.
 #[track_caller]
 fn assert_receipts_match(receipts: &[Receipt], records: &[Stored]) {
