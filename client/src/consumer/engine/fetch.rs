@@ -133,9 +133,12 @@ impl Fetcher {
             if setbacks > 0 {
                 tokio::time::sleep(clock::backoff(FIRST_BACKOFF, LONGEST_BACKOFF, setbacks)).await;
             }
-            // Unsubscribed a moment ago: the reconciler is about to end this queue's task.
-            let Some(subscription) = engine.subscription(&queue.site.wire_topic) else {
-                return std::future::pending().await;
+            // Once unsubscribed, the reconciler ends this queue's task, unless the topic is back first.
+            let subscription = loop {
+                match engine.subscription(&queue.site.wire_topic) {
+                    Some(subscription) => break subscription,
+                    None => tokio::time::sleep(FIRST_BACKOFF).await,
+                }
             };
             let (group, broker) = (&engine.group, queue.host());
             let mut request = Pull {
