@@ -180,6 +180,9 @@ impl Fetcher {
             }
             _ => Decoded::default(),
         };
+        // A pull from before a change of filter may have passed over what is now wanted.
+        let has_current_filter = (engine.subscription(&self.queue().site.wire_topic))
+            .is_some_and(|current| Arc::ptr_eq(&current, &fetched.subscription));
         let mut guard = engine.inbox.lock();
         let inbox = &mut *guard;
         let Some(track) = inbox.tracks.get_mut(&self.id) else { return };
@@ -192,7 +195,7 @@ impl Fetcher {
                 Ok(reply) if reply.code == code::PULL_OFFSET_MOVED && fetched.is_from_master => {
                     self.moved(inbox, position, &reply)
                 }
-                _ if fetched.start != position => self.lose_step(),
+                _ if fetched.start != position || !has_current_filter => self.lose_step(),
                 Ok(reply) => self.advance(inbox, position, &reply, decoded, fetched.held_since),
                 Err(error) => self.failed(inbox, position, error, fetched.is_from_master),
             }
