@@ -80,10 +80,11 @@ impl Group {
         let (queue, record) = (message.queue(), message.record());
         let broker = queue.host();
         let handed = async {
-            self.check_retry_queue(message)?;
+            let has_retry_queue = self.has_retry_queue(message).await?;
             // These have no record of their own at their commit-log offset on the queue's broker.
             let is_static = queue.broker() != broker.name;
-            if is_static || message.item().extra.as_ref().is_some_and(|extra| extra.was_packed) {
+            let was_packed = message.item().extra.as_ref().is_some_and(|extra| extra.was_packed);
+            if is_static || was_packed || !has_retry_queue {
                 return self.send_copy(message, level).await;
             }
             let request = SendBack {
@@ -110,19 +111,24 @@ impl Group {
         })
     }
 
-    /// A broker confirms, and then discards, what is handed back to a group with no retry queue.
-    fn check_retry_queue(&self, message: &Received) -> Result<()> {
-        let Some(retry) = &self.retry else { return Ok(()) };
-        let route = self.instance.cached_route(retry.topic());
+    /// A broker confirms, and then discards, what is handed back to a group with no retry queue. So
+    /// until a route shows one, a copy is sent instead, which is either stored or refused.
+    async fn has_retry_queue(&self, message: &Received) -> Result<bool> {
+        let topic = names::retry_topic(self.name());
+        let route = match self.retry {
+            Some(_) => self.instance.cached_route(&topic),
+            // Nothing else looks it up for a consumer that does not read it.
+            None => self.instance.route(&topic).await.ok(),
+        };
         let mut listed = route.iter().flat_map(|route| &route.raw.queue_datas);
         match listed.find(|data| data.broker_name == message.queue().host().name) {
             Some(data) if data.read_queue_nums <= 0 => {
                 Err(Error::new(ErrorKind::Unsupported, "the group's `retryQueueNums` is 0"))
             }
-            Some(_) => Ok(()),
+            Some(_) => Ok(true),
             None => {
-                self.instance.refresh_soon(retry.topic());
-                Ok(())
+                self.instance.refresh_soon(&topic);
+                Ok(false)
             }
         }
     }
