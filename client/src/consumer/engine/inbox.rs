@@ -91,7 +91,12 @@ impl Inbox {
         if self.is_closed {
             return Claim::Closed;
         }
-        if self.is_paused || self.ready.is_empty() {
+        if self.is_paused {
+            return Claim::Empty;
+        }
+        if self.ready.is_empty() {
+            // The last bytes may have been freed while a queue was listed that then finished nothing.
+            self.feed_starved();
             return Claim::Empty;
         }
         let now = (self.takes_locks || self.pace.is_some()).then(Instant::now);
@@ -126,6 +131,7 @@ impl Inbox {
             }
             return Claim::Taken(id);
         }
+        self.feed_starved();
         Claim::Empty
     }
 
