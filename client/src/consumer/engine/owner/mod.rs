@@ -1,11 +1,13 @@
 //! The task that owns one queue: it locks, finds the position, pulls, retries, commits and lets go.
 
+mod lock;
+mod retry;
+
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use liftmq_remoting::protocol::command::{LockQueues, QueueLocks, UnlockQueues};
 use liftmq_remoting::transport::BoxFuture;
 use tokio::sync::{Semaphore, oneshot};
 use tokio::time::Instant;
@@ -15,20 +17,14 @@ use super::fetch::Fetcher;
 use super::track::Track;
 use super::{Engine, TrackId};
 use crate::consumer::group::Group;
-use crate::consumer::hand_back::Fate;
-use crate::consumer::reject::Action;
 use crate::consumer::{Received, Reject};
 use crate::error::{Error, Result};
-use crate::{Event, Queue, clock};
+use crate::{Queue, clock};
 
 const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
-/// The longest between asking for a lock that another member is about to give up.
-const LONGEST_LOCK_WAIT: Duration = Duration::from_millis(400);
 /// Hand-backs share the broker's queue for sends, and a flood of them would fill it.
 const PARALLEL_HAND_BACKS: usize = 4;
-/// Failures of one message in a row after which an orderly queue counts as stuck.
-const FAILURES_TO_BE_STUCK: u32 = 2;
 /// Beyond the grace, for a worker to report the call that it has dropped.
 const DRAIN_MARGIN: Duration = Duration::from_millis(500);
 
@@ -266,136 +262,6 @@ impl Owner {
         clock::backoff(FIRST_RETRY, longest, self.setbacks)
     }
 
-    fn locks(&self) -> (String, QueueLocks) {
-        let (consumer_group, client_id) =
-            (self.group().name().to_owned(), self.group().instance.client_id.clone());
-        (
-            self.queue.host().name.to_string(),
-            QueueLocks { consumer_group, client_id, mq_set: vec![self.queue.to_wire()] },
-        )
-    }
-
-    fn lock_after(&self, wait: Duration) {
-        let (engine, queue, (broker_name, locks)) = (self.engine.clone(), self.queue.clone(), self.locks());
-        self.after(wait, async move {
-            // The lease runs from before the request, as the broker's may start at any moment of it.
-            let asked = Instant::now();
-            let reply =
-                engine.group.instance.call_master(queue.host(), &LockQueues { broker_name, locks }).await;
-            let granted = reply.map(|reply| reply.0.granted.contains(&queue.to_wire()));
-            Done::Lock {
-                asked,
-                granted: granted.map_err(|error| error.context(format_args!("cannot lock {queue}"))),
-            }
-        });
-    }
-
-    fn locked(&mut self, asked: Instant, granted: Result<bool>) {
-        let lease = self.group().options().lock_lease;
-        // A lease that ran out, if only for a moment, may have been another member's meanwhile.
-        self.handle(Done::LeaseCheck);
-        let wait = match granted {
-            Ok(true) => {
-                let until = clock::after(asked, lease);
-                let is_new = self.with_track(|track| track.lease_until.replace(until).is_none());
-                self.engine.inbox.lock().offer(self.id);
-                self.after(until.saturating_duration_since(Instant::now()), async { Done::LeaseCheck });
-                self.setbacks = 0;
-                if is_new && !self.is_loading {
-                    self.load_after(Duration::ZERO);
-                }
-                lease / 3
-            }
-            Ok(false) => {
-                if self.with_track(|track| track.lease_until.is_some()) {
-                    self.lose_lock("another member holds its lock");
-                }
-                self.setbacks = self.setbacks.saturating_add(1);
-                clock::backoff(FIRST_RETRY, LONGEST_LOCK_WAIT, self.setbacks)
-            }
-            Err(error) => self.setback(error, LONGEST_RETRY.min(lease / 6)),
-        };
-        if !self.finishing.is_cancelled() {
-            self.lock_after(wait);
-        }
-    }
-
-    fn lose_lock(&mut self, why: &str) {
-        (self.tenure, self.is_loading) = (self.tenure + 1, false);
-        self.with_track(|track| track.lease_until = None);
-        self.engine.inbox.lock().restart(self.id, None);
-        self.group()
-            .reporter
-            .error(Error::new(crate::ErrorKind::Refused, format!("stopped consuming {}: {why}", self.queue)));
-    }
-
-    fn rejected(&mut self, message: Received, reject: Reject) {
-        self.group().report_failure(&message, &reject);
-        match self.group().fate(&message, &reject) {
-            Fate::RetryTopic(level) => self.hand_back(message, reject, Some(level)),
-            Fate::DeadLetter => {
-                self.hand_back(message, Reject { action: Action::DeadLetter, ..reject }, None)
-            }
-            Fate::Redeliver(wait) => {
-                if self.group().options().orderly
-                    && (message.failures >= FAILURES_TO_BE_STUCK || reject.action == Action::Unreadable)
-                {
-                    self.stuck(&message, reject.reason());
-                }
-                self.retry_after(wait, message, None);
-            }
-        }
-    }
-
-    fn retry_after(&self, wait: Duration, message: Received, dead_letter: Option<Reject>) {
-        let waited = message.page.run.ended.clone().run_until_cancelled_owned(tokio::time::sleep(wait));
-        self.errands.push(Box::pin(
-            waited.map(|waited| waited.map_or(Done::Nothing, |()| Done::RetryDue(message, dead_letter))),
-        ));
-    }
-
-    fn hand_back(&mut self, message: Received, reject: Reject, level: Option<u32>) {
-        self.hand_backs += 1;
-        let (engine, slots, finishing) =
-            (self.engine.clone(), self.hand_back_slots.clone(), self.finishing.clone());
-        self.errands.push(Box::pin(async move {
-            let Some(_slot) = finishing.run_until_cancelled(slots.acquire()).await else {
-                return Done::Nothing;
-            };
-            let result = match level {
-                Some(_) => engine.group.hand_back(&message, level).await,
-                None => engine.group.dead_letter(&message, reject.reason()).await,
-            };
-            Done::HandedBack(message, reject, result)
-        }));
-    }
-
-    /// A message that the broker did not take back stays here, and holds the commit.
-    fn handed_back(&mut self, message: Received, reject: Reject, result: Result<()>) {
-        self.hand_backs -= 1;
-        let Err(error) = result else { return self.engine.inbox.lock().handed_back(self.id, &message) };
-        self.stuck(&message, error);
-        let wait = match reject.action {
-            Action::Retry(Some(delay)) => delay,
-            _ => self.group().backoff(&message).max(FIRST_RETRY),
-        };
-        self.retry_after(wait, message, Some(reject).filter(|reject| reject.action == Action::DeadLetter));
-    }
-
-    fn stuck(&self, message: &Received, error: Error) {
-        let offset = message.offset();
-        let is_news = self.with_track(|track| {
-            let was_stuck = track.is_stuck();
-            if track.owns(message) {
-                track.stuck_at = track.stuck_at.max(Some(offset));
-            }
-            track.is_stuck() && !was_stuck
-        });
-        if is_news {
-            self.group().reporter.report(Event::QueueStuck { queue: self.queue.clone(), offset, error });
-        }
-    }
-
     /// Waits out the requests in flight, commits, and only then unlocks.
     async fn let_go(mut self) -> Result<()> {
         self.finishing.cancel();
@@ -417,14 +283,7 @@ impl Owner {
         requests.into_iter().for_each(|request| drop(request.send(result.clone())));
         // A handler that blocks its thread cannot be dropped. Its lock is left to expire.
         if group.options().takes_locks() && running == 0 {
-            let (broker_name, locks) = self.locks();
-            if let Err(error) =
-                group.instance.call_master(queue.host(), &UnlockQueues { broker_name, locks }).await
-            {
-                group.reporter.error(error.context(format_args!(
-                    "cannot unlock {queue}, so its next owner must wait for the lock to expire"
-                )));
-            }
+            self.unlock().await;
         }
         result
     }

@@ -1,0 +1,90 @@
+//! An orderly queue's lock on its broker.
+
+use std::time::Duration;
+
+use liftmq_remoting::protocol::command::{LockQueues, QueueLocks, UnlockQueues};
+use tokio::time::Instant;
+
+use super::{Done, FIRST_RETRY, LONGEST_RETRY, Owner};
+use crate::clock;
+use crate::error::{Error, Result};
+
+/// The longest between asking for a lock that another member is about to give up.
+const LONGEST_LOCK_WAIT: Duration = Duration::from_millis(400);
+
+impl Owner {
+    fn locks(&self) -> (String, QueueLocks) {
+        let (consumer_group, client_id) =
+            (self.group().name().to_owned(), self.group().instance.client_id.clone());
+        (
+            self.queue.host().name.to_string(),
+            QueueLocks { consumer_group, client_id, mq_set: vec![self.queue.to_wire()] },
+        )
+    }
+
+    pub(super) fn lock_after(&self, wait: Duration) {
+        let (engine, queue, (broker_name, locks)) = (self.engine.clone(), self.queue.clone(), self.locks());
+        self.after(wait, async move {
+            // The lease runs from before the request, as the broker's may start at any moment of it.
+            let asked = Instant::now();
+            let reply =
+                engine.group.instance.call_master(queue.host(), &LockQueues { broker_name, locks }).await;
+            let granted = reply.map(|reply| reply.0.granted.contains(&queue.to_wire()));
+            Done::Lock {
+                asked,
+                granted: granted.map_err(|error| error.context(format_args!("cannot lock {queue}"))),
+            }
+        });
+    }
+
+    pub(super) fn locked(&mut self, asked: Instant, granted: Result<bool>) {
+        let lease = self.group().options().lock_lease;
+        // A lease that ran out, if only for a moment, may have been another member's meanwhile.
+        self.handle(Done::LeaseCheck);
+        let wait = match granted {
+            Ok(true) => {
+                let until = clock::after(asked, lease);
+                let is_new = self.with_track(|track| track.lease_until.replace(until).is_none());
+                self.engine.inbox.lock().offer(self.id);
+                self.after(until.saturating_duration_since(Instant::now()), async { Done::LeaseCheck });
+                self.setbacks = 0;
+                if is_new && !self.is_loading {
+                    self.load_after(Duration::ZERO);
+                }
+                lease / 3
+            }
+            Ok(false) => {
+                if self.with_track(|track| track.lease_until.is_some()) {
+                    self.lose_lock("another member holds its lock");
+                }
+                self.setbacks = self.setbacks.saturating_add(1);
+                clock::backoff(FIRST_RETRY, LONGEST_LOCK_WAIT, self.setbacks)
+            }
+            Err(error) => self.setback(error, LONGEST_RETRY.min(lease / 6)),
+        };
+        if !self.finishing.is_cancelled() {
+            self.lock_after(wait);
+        }
+    }
+
+    pub(super) fn lose_lock(&mut self, why: &str) {
+        (self.tenure, self.is_loading) = (self.tenure + 1, false);
+        self.with_track(|track| track.lease_until = None);
+        self.engine.inbox.lock().restart(self.id, None);
+        self.group()
+            .reporter
+            .error(Error::new(crate::ErrorKind::Refused, format!("stopped consuming {}: {why}", self.queue)));
+    }
+
+    pub(super) async fn unlock(&mut self) {
+        let (group, queue) = (&self.engine.group, &self.queue);
+        let (broker_name, locks) = self.locks();
+        if let Err(error) =
+            group.instance.call_master(queue.host(), &UnlockQueues { broker_name, locks }).await
+        {
+            group.reporter.error(error.context(format_args!(
+                "cannot unlock {queue}, so its next owner must wait for the lock to expire"
+            )));
+        }
+    }
+}
