@@ -25,6 +25,9 @@ const FIRST_RETRY: Duration = Duration::from_millis(25);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// Hand-backs share the broker's queue for sends, and a flood of them would fill it.
 const PARALLEL_HAND_BACKS: usize = 4;
+/// An unchanged offset is committed again this often. The last owner's late commit may have
+/// overwritten it, and a broker that crashed, or was away, may not have it.
+const RESTATE_INTERVAL: Duration = Duration::from_secs(5);
 /// Beyond the grace, for a worker to report the call that it has dropped.
 const DRAIN_MARGIN: Duration = Duration::from_millis(500);
 
@@ -35,6 +38,7 @@ enum Done {
     LeaseCheck,
     Loaded { tenure: u32, offset: Result<u64> },
     CommitDue,
+    RestateDue,
     Committed { offset: u64, result: Result<()>, requests: Vec<oneshot::Sender<Result<()>>> },
     RetryDue(Received, Option<Reject>),
     HandedBack(Received, Reject, Result<()>),
@@ -65,6 +69,7 @@ pub(super) struct Owner {
     commit: Commit,
     /// What the store is known to hold.
     committed: Option<u64>,
+    must_restate: bool,
     is_commit_failing: bool,
     hand_backs: usize,
     hand_back_slots: Arc<Semaphore>,
@@ -83,6 +88,7 @@ impl Owner {
             setbacks: 0,
             commit: Commit::Idle,
             committed: None,
+            must_restate: false,
             is_commit_failing: false,
             hand_backs: 0,
             hand_back_slots: Arc::new(Semaphore::new(PARALLEL_HAND_BACKS)),
@@ -105,6 +111,9 @@ impl Owner {
             self.lock_after(Duration::ZERO);
         } else {
             self.load_after(pause);
+        }
+        if self.group().local_offsets.is_none() {
+            self.after(RESTATE_INTERVAL, async { Done::RestateDue });
         }
         let mut is_draining = false;
         loop {
@@ -164,11 +173,11 @@ impl Owner {
         drop(guard);
 
         rejected.into_iter().for_each(|(message, reject)| self.rejected(message, reject));
-        let unsaved = point.filter(|_| point != self.committed);
+        let unsaved = point.filter(|_| point != self.committed || self.must_restate);
         if self.commit == Commit::Due || !requests.is_empty() {
             self.commit = Commit::Idle;
             if let Some(offset) = unsaved {
-                self.commit = Commit::InFlight;
+                (self.commit, self.must_restate) = (Commit::InFlight, false);
                 let queue = self.queue.clone();
                 self.errands.push(Box::pin(async move {
                     Done::Committed { offset, result: engine.group.commit(&queue, offset).await, requests }
@@ -201,9 +210,13 @@ impl Owner {
             Done::Loaded { .. } => {}
             Done::CommitDue if self.commit == Commit::Waiting => self.commit = Commit::Due,
             Done::CommitDue => {}
+            Done::RestateDue => {
+                self.must_restate = true;
+                self.after(RESTATE_INTERVAL, async { Done::RestateDue });
+            }
             Done::Committed { offset, result, requests } => {
                 requests.into_iter().for_each(|request| drop(request.send(result.clone())));
-                self.committed = result.is_ok().then_some(offset);
+                self.committed = Some(offset).filter(|_| result.is_ok() || self.committed == Some(offset));
                 // The position may have been moved back meanwhile.
                 let is_ahead = result.is_ok() && self.with_track(|track| track.commit_point()) < Some(offset);
                 self.commit = if is_ahead { Commit::Due } else { Commit::Idle };
