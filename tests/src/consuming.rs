@@ -226,7 +226,7 @@ impl Stage {
         queues.len()
     }
 
-    /// Stores many numbered messages in one queue, quickly.
+    /// Stores many numbered messages in one queue, quickly and in any order.
     pub async fn flood(&self, broker: &str, id: u32, numbers: std::ops::Range<usize>) {
         let target = Queue::new(&self.topic, broker, id);
         let messages = numbered(&self.topic, numbers).map(|message| message.queue(target.clone()));

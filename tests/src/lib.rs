@@ -4,8 +4,8 @@
 //! witness. Its functions panic on failure, as assertions do.
 
 mod cluster;
-pub mod inbox;
 pub mod consuming;
+pub mod inbox;
 mod interposer;
 mod leaks;
 mod member;

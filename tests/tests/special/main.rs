@@ -2,8 +2,8 @@
 
 mod acl;
 mod addresses;
-mod five;
 mod consumer;
+mod five;
 mod harness;
 mod producer;
 mod proxy;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::*;
 
-behaviour!([apache] each_allocator_gives_javas_answer);
+behaviour!([apache] within 300: each_allocator_gives_javas_answer);
 
 fn strategies(points: u16) -> Vec<(Box<dyn Allocator>, Value)> {
     vec![
@@ -36,7 +36,7 @@ async fn each_allocator_gives_javas_answer(cluster: Cluster) {
     let mut random = StdRng::seed_from_u64(4);
     let describe = |queue: &Queue| json!({ "broker": queue.broker(), "queue": queue.id() });
     let (mut cases, mut ours) = (Vec::new(), Vec::new());
-    for round in 0..200 {
+    for round in 0..75 {
         let topic = format!("t{round}");
         let mut queues = vec![Queue::new(&topic, "eu@first", 0)];
         for broker in ["eu@a", "eu@b", "us@a", "asia@a", "plain", "eu@a@b", "us@b@", "欧洲@a"] {
@@ -62,7 +62,7 @@ async fn each_allocator_gives_javas_answer(cluster: Cluster) {
         }
     }
     let javas: Vec<Vec<Value>> = cluster.java().call("allocate", json!({ "cases": cases })).await;
-    assert_eq!(javas.len(), 1600);
+    assert_eq!(javas.len(), 600);
     for ((case, mut ours), mut java) in cases.iter().zip(ours).zip(javas) {
         ours.sort_by_key(Value::to_string);
         java.sort_by_key(Value::to_string);

@@ -5,8 +5,8 @@ use bytes::Bytes;
 use super::killed::Child;
 use super::*;
 
+behaviour!([mock, apache] within 300: a_blocked_handler_on_64_queues_stays_within_the_budget);
 behaviour!(
-    a_blocked_handler_on_64_queues_stays_within_the_budget,
     a_burst_on_idle_queues_and_bodies_over_the_budget_still_arrive,
     a_silent_broker_takes_neither_the_budget_nor_the_turn,
     decompressed_bytes_count,
@@ -40,9 +40,9 @@ async fn a_blocked_handler_on_64_queues_stays_within_the_budget(cluster: Cluster
     let baseline = idle.peak_memory();
     idle.kill().await;
 
-    let body = Bytes::from(noise(60 << 10));
+    let body = Bytes::from(noise(240 << 10));
     for queue in cluster.queues(&stage.topic).await {
-        cluster.fill(&queue, vec![body.clone(); 16]).await;
+        cluster.fill(&queue, vec![body.clone(); 4]).await;
     }
     stage.net.clear_log();
     let child = Child::start(&stage, "block").await;

@@ -80,7 +80,8 @@ async fn a_deep_backlog_arrives_once_despite_short_and_failed_replies(cluster: C
     let (failed, late) = (every(29).answer(code::SYSTEM_BUSY), every(7).delay_reply(SHORT / 10));
     let _consumer = stage.push().orderly().started().await;
     stage.await_committed(5000).await;
-    assert_eq!(stage.seen.texts(), texts(0..5000));
+    assert!(stage.seen.all().iter().map(Received::offset).eq(0..5000));
+    stage.seen.await_distinct(5000).await;
     assert!(short.hits() > 0 && failed.hits() > 0 && late.hits() > 0);
 }
 

@@ -92,7 +92,7 @@ async fn every_kind_of_seek_lands_exactly(cluster: Cluster) {
     sleep(Duration::from_millis(10)).await;
     let just_after_the_third = SystemTime::now();
     sleep(Duration::from_millis(100)).await;
-    // One request, so that many share a millisecond.
+    // In batches, so that many share a millisecond.
     stage.flood(BROKER_A, 0, 3..40).await;
     let stored = cluster.stored(&stage.topic).await;
     let last_time = stored[39].store_timestamp();
