@@ -163,6 +163,18 @@ impl Poller {
         }
     }
 
+    /// Waits for what the polls in flight bring, and starts none.
+    pub async fn leftovers(self: &Arc<Self>) -> Vec<Popped> {
+        loop {
+            let changed = self.changed.notified();
+            let arrived = std::mem::take(&mut self.polls.lock().arrived);
+            if !arrived.is_empty() {
+                return arrived.into_iter().filter_map(|message| self.hand_over(message)).collect();
+            }
+            changed.await;
+        }
+    }
+
     /// One queue for each topic and broker, to stand for all the others there.
     fn sites(&self) -> Vec<(Arc<Subscription>, Queue)> {
         let mut sites = Vec::new();

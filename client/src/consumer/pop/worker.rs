@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::Instant;
 
 use super::Popped;
 use super::poller::Poller;
-use crate::clock;
 use crate::consumer::handler::{self, Caller, Verdicts};
 use crate::error::Result;
+use crate::{Reject, clock};
 
 const RECEIVE_WAIT: Duration = Duration::from_secs(30);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
@@ -19,6 +20,8 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(200);
 pub(super) async fn run(poller: &Arc<Poller>) -> JoinSet<bool> {
     let options = poller.group.options();
     let mut calls = JoinSet::new();
+    let slots = Arc::new(Semaphore::new(options.concurrency));
+    let call = |message| handle(poller.clone(), slots.clone(), message);
     let receiving = async {
         if options.handler.is_none() {
             return std::future::pending().await;
@@ -26,14 +29,18 @@ pub(super) async fn run(poller: &Arc<Poller>) -> JoinSet<bool> {
         loop {
             while calls.try_join_next().is_some() {}
             if calls.len() >= options.concurrency {
-                calls.join_next().await;
+                // Every broker was asked for as many as there was room for. What comes beyond that
+                // waits for its turn in a task, which keeps it invisible.
+                tokio::select! {
+                    _ = calls.join_next() => {}
+                    messages = poller.leftovers() => calls.extend(messages.into_iter().map(call)),
+                }
+                continue;
             }
             // In order, a second message of a queue would only wait, and share the first one's retries.
             let most = if options.orderly { 1 } else { options.concurrency - calls.len() };
             match poller.receive(most, clock::deadline(RECEIVE_WAIT)).await {
-                Ok(messages) => {
-                    calls.extend(messages.into_iter().map(|message| handle(poller.clone(), message)))
-                }
+                Ok(messages) => calls.extend(messages.into_iter().map(call)),
                 // The poller has reported it.
                 Err(_) => tokio::time::sleep(PAUSE_AFTER_ERROR).await,
             }
@@ -51,13 +58,16 @@ pub(super) async fn finish(mut calls: JoinSet<bool>, deadline: Instant) -> Resul
     handler::dropped_calls_error(dropped + calls.len())
 }
 
-async fn handle(poller: Arc<Poller>, mut popped: Popped) -> bool {
+async fn handle(poller: Arc<Poller>, slots: Arc<Semaphore>, mut popped: Popped) -> bool {
     let (group, options) = (&poller.group, poller.group.options());
     let Some(handler) = &options.handler else { return false };
     let (mut caller, message) = (Caller::new(handler, group), [popped.message.clone()]);
     let (finished, finishing) = tokio::sync::oneshot::channel::<()>();
     let call = async {
-        let verdicts = caller.call(&message).await;
+        let verdicts = match message[0].page.run.ended.run_until_cancelled(slots.acquire()).await {
+            Some(_slot) => caller.call(&message).await,
+            None => Verdicts::All(Err(Reject::retry())),
+        };
         drop(finished);
         verdicts
     };

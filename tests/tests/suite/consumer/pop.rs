@@ -9,6 +9,7 @@ behaviour!([mock, apache5]
     an_extended_message_that_is_acknowledged_does_not_return,
     a_postponed_message_returns_and_its_new_checkpoint_works,
     a_slow_handler_keeps_its_message_invisible,
+    a_message_that_waits_for_a_free_call_is_kept_invisible_too,
     without_extension_a_slow_handler_is_cancelled,
     a_popped_message_is_dead_lettered_past_its_limit,
     a_message_that_is_never_answered_is_dead_lettered,
@@ -101,6 +102,22 @@ async fn a_slow_handler_keeps_its_message_invisible(cluster: Cluster) {
     slow.shutdown().await.unwrap();
     assert_eq!(stage.seen.count(), 1);
     assert_nothing_returns(&stage, &builder.started().await).await;
+}
+
+async fn a_message_that_waits_for_a_free_call_is_kept_invisible_too(cluster: Cluster) {
+    let (stage, gate) = (Stage::two_brokers(&cluster, 1).await, Gate::default());
+    stage.fill_each("x").await;
+    let builder = stage.pop().invisible_time(INVISIBLE).concurrency(1).max_retries(0);
+    let _consumer = builder.handler(stage.seen.then(gate.before(|_| true))).started().await;
+    eventually("both are extended", async || {
+        let extensions = |broker| stage.net.broker(broker).requests([ChangeInvisibleTime::CODE]).len();
+        extensions(BROKER_A) >= 3 && extensions(BROKER_B) >= 3
+    })
+    .await;
+    assert_eq!(stage.seen.count(), 1);
+    gate.open();
+    stage.seen.await_texts(2).await;
+    assert!(stage.seen.all().iter().all(|message| message.reconsume_times() == 0));
 }
 
 async fn without_extension_a_slow_handler_is_cancelled(cluster: Cluster) {
