@@ -20,7 +20,7 @@ mod start;
 use std::sync::Arc;
 use std::time::Duration;
 
-use liftmq::{ErrorKind, Event, Message, PullConsumer, Pulled, PushConsumer, Queue, Received, Reject};
+use liftmq::{ErrorKind, Event, PullConsumer, Pulled, PushConsumer, Queue, Received, Reject};
 use liftmq_remoting::protocol::code;
 use liftmq_remoting::protocol::command::*;
 use liftmq_tests::consuming::*;
