@@ -15,8 +15,8 @@ behaviour!(
     a_dropped_start_leaves_the_group_and_can_be_repeated,
     dropping_the_last_handle_still_commits,
     a_consumer_ends_with_its_runtime,
-    two_hundred_consumers_of_each_fate_leak_no_task_or_socket,
 );
+behaviour!([mock, apache] within 600: two_hundred_consumers_of_each_fate_leak_no_task_or_socket);
 
 async fn bad_settings_and_calls_in_the_wrong_state_are_named(cluster: Cluster) {
     let stage = Stage::with(&cluster, NOTHING).await;

@@ -108,6 +108,10 @@ async fn an_orderly_group_with_java_keeps_each_key_in_order(cluster: Cluster) {
     in_java.stop().await;
 
     let sent = load.stop().await;
+    // A lock that Java fails to release lasts 60 s, which is longer than the usual wait.
+    while stage.committed().await < sent as i64 {
+        sleep(SHORT).await;
+    }
     let first_deliveries = eventually_some("every message is delivered", async || {
         let theirs = in_java.received().into_iter().map(|got| (got.received_at_ms, got.text().to_owned()));
         let mut first = BTreeMap::<usize, i64>::new();

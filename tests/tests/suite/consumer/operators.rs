@@ -77,7 +77,7 @@ async fn an_offset_beyond_the_queue_is_reported_and_corrected(cluster: Cluster) 
 async fn mqadmin(cluster: &Cluster, arguments: &[&str]) -> String {
     loop {
         let output = cluster.mqadmin(arguments).await;
-        if !(output.contains("RemotingTimeoutException") && output.contains(cluster.name_server())) {
+        if !(output.contains("RemotingTimeoutException") && output.contains("FromNameServer")) {
             return output;
         }
     }
