@@ -97,7 +97,10 @@ async fn mqadmin_inspects_drives_and_resets_a_member(cluster: Cluster) {
     assert_eq!(status.message_queue_table.0, [(stage.first(), 3)]);
 
     let offset_id = stage.seen.all().iter().find(|seen| seen.offset() == 1).unwrap().offset_id().to_owned();
-    let direct = ["queryMsgById", "-i", &offset_id, "-t", topic, "-g", group, "-d", id];
+    let mut direct = vec!["queryMsgById", "-i", &offset_id, "-g", group, "-d", id];
+    if !cluster.target().is_v4() {
+        direct.extend(["-t", topic]);
+    }
     assert_mentions(&mqadmin(&cluster, &direct).await, &["CR_SUCCESS"]);
     assert_eq!(stage.seen.texts()[3..], ["1"]);
 
