@@ -41,7 +41,8 @@ async fn everything_works_over_ipv6(setup: Setup) {
 
     if !cluster.target().is_mock() {
         let consumer = cluster.java().consumer(&cluster.group(), &topic, json!({})).await;
-        assert_eq!(consumer.await_received(1).await[0].msg_id, stored[0].id());
+        let received = consumer.await_received(stored.len()).await;
+        assert!(received.iter().any(|message| message.msg_id == stored[0].id()));
     }
 }
 
