@@ -2,17 +2,23 @@
 
 #[macro_use]
 mod text;
+#[macro_use]
+mod table;
 
+mod bench;
 mod connection;
 mod consume;
 mod demo;
+mod doctor;
 mod failure;
 mod interrupt;
 mod json;
+mod operate;
 mod parse;
 mod produce;
 mod serve;
 mod time;
+mod top;
 
 use std::process::ExitCode;
 
@@ -20,6 +26,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::connection::Connection;
 use crate::failure::Result;
+use crate::operate::operate;
 
 /// Produce, consume and operate Apache RocketMQ 4.9 and 5.x
 #[derive(Parser)]
@@ -44,8 +51,29 @@ enum Command {
     Produce(produce::Produce),
     /// Print a topic's messages, one a line
     Consume(consume::Consume),
+    /// Create, list, describe, update and delete topics
+    Topic(operate::topic::Topic),
+    /// Manage consumer groups, see their lag and move their offsets
+    Group(operate::group::Group),
+    /// Find stored messages and their traces
+    #[command(subcommand)]
+    Message(operate::message::MessageCommand),
+    /// List and replay a group's dead letters
+    #[command(subcommand)]
+    Dlq(operate::dlq::DlqCommand),
+    /// List the brokers
+    Cluster(operate::cluster::Cluster),
+    /// Explain why messages are not flowing
+    Doctor(doctor::Doctor),
+    /// Watch rates and lag for each group and queue
+    Top(top::Top),
+    /// Put load on a topic, and report the rate and latencies
+    Bench(bench::Bench),
     /// Print a shell's completion script
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 impl Cli {
@@ -56,6 +84,14 @@ impl Cli {
             Command::Serve(command) => command.run().await,
             Command::Produce(command) => command.run(connection).await,
             Command::Consume(command) => command.run(connection).await,
+            Command::Topic(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Group(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Message(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Dlq(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Cluster(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Doctor(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Top(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Bench(command) => command.run(connection).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Self::command(), "liftmq", &mut script);

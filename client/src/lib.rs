@@ -19,7 +19,7 @@
 #[macro_use]
 mod settings;
 
-mod admin;
+pub mod admin;
 pub mod blocking;
 mod client;
 mod clock;

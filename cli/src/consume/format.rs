@@ -76,11 +76,11 @@ fn template(mut rest: &str) -> Result<Template, String> {
 pub struct Format {
     /// Print one JSON object a line, with every field
     #[arg(long)]
-    pub json: bool,
+    json: bool,
     /// Print this for each message, such as '{offset} {tag} {body}'. Also: topic, broker, queue, id, offset_id,
     /// keys, order_key, properties, property.NAME, reconsume_times, born_at, stored_at, size
     #[arg(short, long, value_name = "TEMPLATE", value_parser = template, conflicts_with = "json")]
-    pub format: Option<Template>,
+    format: Option<Template>,
     /// Put these bytes after each message
     #[arg(short, long, value_name = "BYTES", default_value = r"\n", value_parser = parse::unescape)]
     #[arg(allow_hyphen_values = true)]
@@ -91,6 +91,11 @@ pub struct Format {
 }
 
 impl Format {
+    /// Whether no flag has chosen a format, so that a command may show a table instead.
+    pub fn is_default(&self) -> bool {
+        !self.json && self.format.is_none()
+    }
+
     /// A function that appends a message, as stdout should get it.
     pub fn printer(&self) -> impl Fn(&mut Vec<u8>, &Received) {
         let escapes = !self.raw && std::io::stdout().is_terminal();

@@ -2,12 +2,15 @@
 
 pub mod format;
 mod source;
+mod tail;
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use clap::Args;
 use format::Format;
-use liftmq::{Client, ErrorKind, Filter, PullConsumer, PushConsumer, StartFrom};
+use liftmq::admin::QueueRange;
+use liftmq::{Admin, Client, ErrorKind, Filter, PullConsumer, PushConsumer, Queue, SeekTo, StartFrom};
 use source::Source;
 use tokio::time::Instant;
 
@@ -34,6 +37,9 @@ pub struct Consume {
     #[arg(long, value_name = "first|last|TIME", default_value = "first", value_parser = time::position)]
     #[arg(allow_hyphen_values = true)]
     from: Position,
+    /// Start at the topic's newest N messages, counted before any filter
+    #[arg(long, value_name = "N", conflicts_with_all = ["from", "group"])]
+    last: Option<u64>,
     /// Only messages with one of these tags, such as 'eu || us'
     #[arg(long, value_name = "TAGS")]
     filter: Option<String>,
@@ -52,6 +58,9 @@ pub struct Consume {
     /// Exit after N messages
     #[arg(short, long, value_name = "N")]
     count: Option<u64>,
+    /// Exit once everything that the topic held at the start has been read
+    #[arg(short, long)]
+    exit_at_end: bool,
     /// Exit when no message has come for this long
     #[arg(long, value_name = "DURATION", value_parser = time::duration)]
     idle_exit: Option<Duration>,
@@ -62,17 +71,40 @@ pub struct Consume {
 impl Consume {
     pub async fn run(self, connection: &Connection) -> Result {
         let client = connection.client()?;
+        let admin = Admin::builder().client(&client).on_event(drop).build()?;
+        admin.start().await?;
         let interrupted = interrupt::listen()?;
         let opening = async {
-            match &self.group {
-                Some(group) => self.join(&client, group).await,
-                None => self.read_alone(&client).await,
-            }
+            let ranges = self.ranges(&admin).await?;
+            let source = match &self.group {
+                Some(group) => self.join(&client, group).await?,
+                None => self.read_alone(&client, &admin, &ranges).await?,
+            };
+            Result::Ok((source, ranges))
         };
         let Some(opened) = interrupted.run_until_cancelled(opening).await else { return Ok(()) };
-        let mut source = opened?;
-        let printed = interrupted.run_until_cancelled(self.print(&mut source)).await;
+        let (mut source, ranges) = opened?;
+        let printed = interrupted.run_until_cancelled(self.print(&mut source, &admin, ranges)).await;
         source.close().await.and(printed.unwrap_or(Ok(())))
+    }
+
+    /// What the chosen queues hold now, if a flag needs to know.
+    async fn ranges(&self, admin: &Admin) -> Result<Vec<QueueRange>> {
+        if self.last.is_none() && !self.exit_at_end {
+            return Ok(Vec::new());
+        }
+        let mut ranges = admin.queue_ranges(&self.topic).await?.complete()?;
+        let chosen = self.choose(ranges.iter().map(|range| range.queue.clone()).collect())?;
+        ranges.retain(|range| range.messages() > 0 && chosen.contains(&range.queue));
+        Ok(ranges)
+    }
+
+    fn choose(&self, queues: Vec<Queue>) -> Result<Vec<Queue>> {
+        if self.queue.is_empty() {
+            Ok(queues)
+        } else {
+            self.queue.iter().map(|name| name.find(&queues)).collect()
+        }
     }
 
     fn filter(&self) -> Filter {
@@ -87,19 +119,28 @@ impl Consume {
         }
     }
 
-    async fn read_alone(&self, client: &Client) -> Result<Source> {
+    async fn read_alone(&self, client: &Client, admin: &Admin, ranges: &[QueueRange]) -> Result<Source> {
         let builder = PullConsumer::builder(TOOLS_GROUP).client(client).on_event(connection::warn);
         let consumer = builder.local_offsets().start_from(self.start()).build()?;
         consumer.start().await?;
-        let mut queues = consumer.queues(&self.topic).await?;
-        if !self.queue.is_empty() {
-            queues = self.queue.iter().map(|name| name.find(&queues)).collect::<Result<_>>()?;
-        }
+        let queues = self.choose(consumer.queues(&self.topic).await?)?;
         consumer.assign(queues, self.filter()).await?;
+        if let Some(count) = self.last {
+            for (queue, offset) in tail::starts(admin, ranges, count).await? {
+                consumer.seek(&queue, SeekTo::Offset(offset)).await?;
+            }
+        }
         Ok(Source::Alone(consumer))
     }
 
     async fn join(&self, client: &Client, group: &str) -> Result<Source> {
+        // A member would wait for a missing topic, which here is more likely a slip of the keyboard.
+        let scout =
+            PullConsumer::builder(TOOLS_GROUP).client(client).on_event(drop).local_offsets().build()?;
+        scout.start().await?;
+        scout.queues(&self.topic).await?;
+        scout.shutdown().await?;
+
         let mut builder = PushConsumer::builder(group).client(client).on_event(connection::warn);
         builder = builder.subscribe(&self.topic, self.filter()).start_from(self.start());
         if self.orderly {
@@ -114,11 +155,39 @@ impl Consume {
         })
     }
 
+    /// Positions pass filtered messages too, which the offsets of printed ones would not show.
+    async fn strike_off_read(&self, source: &Source, admin: &Admin, unread: &mut Vec<QueueRange>) -> Result {
+        let mut positions = HashMap::new();
+        match source {
+            Source::Alone(consumer) => {
+                for queue in consumer.assignment() {
+                    positions.insert(queue.clone(), consumer.position(&queue).await?);
+                }
+            }
+            Source::Member(consumer, _) => {
+                consumer.commit().await?;
+                let group = self.group.as_deref().expect("a member has a group");
+                let lags = admin.lag(group, Some(&self.topic)).await?.complete()?;
+                positions.extend(lags.into_iter().map(|lag| (lag.queue, lag.committed)));
+            }
+        }
+        unread.retain(|range| positions.get(&range.queue).is_some_and(|position| *position < range.end));
+        Ok(())
+    }
+
     /// Waits only between batches, so that dropping it leaves no line written and not finished.
-    async fn print(&self, source: &mut Source) -> Result {
+    async fn print(&self, source: &mut Source, admin: &Admin, mut unread: Vec<QueueRange>) -> Result {
         let (printer, mut out) = (self.format.printer(), Vec::new());
         let (mut wanted, mut last_message) = (self.count.unwrap_or(u64::MAX), Instant::now());
+        let mut last_check = None::<Instant>;
         while wanted > 0 {
+            if self.exit_at_end && last_check.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL) {
+                self.strike_off_read(source, admin, &mut unread).await?;
+                if unread.is_empty() {
+                    break;
+                }
+                last_check = Some(Instant::now());
+            }
             match tokio::time::timeout(CHECK_INTERVAL, source.next()).await {
                 Ok(Some(batch)) => {
                     let mut written = 0;

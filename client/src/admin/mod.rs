@@ -1,31 +1,53 @@
-//! Managing a cluster's topics and groups.
+//! Inspecting and managing a cluster: what [`Admin`]'s calls take and return.
 
+mod brokers;
+mod dead_letters;
+mod fan_out;
 mod groups;
+mod members;
+mod messages;
+mod offsets;
+mod reset;
 mod topics;
+mod traces;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use futures_util::future::join_all;
-use liftmq_remoting::protocol::command::{Command, GetClusterInfo};
+pub use brokers::{BrokerInfo, NameServerInfo};
+pub use dead_letters::{DeadLetters, ReplayTo};
+pub use fan_out::{Missing, Partial};
+pub use groups::{GroupInfo, GroupSettings};
+use liftmq_remoting::protocol::MessageQueue;
+pub use members::{MemberInfo, MemberReport, Membership, SubscriptionInfo};
+pub use messages::MessagePage;
+pub use offsets::{QueueLag, QueueRange};
+pub use reset::{OffsetChange, Reset};
+pub use topics::{TopicInfo, TopicSettings};
+pub use traces::{TraceEvent, TraceStep};
 
-use crate::State;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::event::{Listener, Reporter};
-use crate::instance::{Broker, Instance, Lease, Member, Role};
+use crate::instance::{Instance, Lease, Member, Role};
 use crate::lifecycle::Lifecycle;
 use crate::settings::Settings;
+use crate::{Queue, State};
 
-/// Creates and deletes topics and groups, on every broker that the name servers list.
+/// Inspects and manages topics, groups, offsets and messages, on every broker that the name servers list.
 ///
-/// Calls can be repeated, which is how to finish one that failed on some brokers or was dropped.
+/// A question for several brokers returns a [`Partial`], which names those that gave no answer. A change
+/// can be repeated, which is how to finish one that failed on some brokers or was dropped.
 ///
 /// ```no_run
 /// # async fn run() -> Result<(), liftmq::Error> {
 /// let admin = liftmq::Admin::builder().name_server("127.0.0.1:9876").build()?;
 /// admin.start().await?;
 /// admin.create_topic("orders", 8).await?;
+/// for queue in admin.lag("billing", Some("orders")).await?.complete()? {
+///     println!("{} is {} behind", queue.queue, queue.lag());
+/// }
 /// admin.shutdown().await
 /// # }
 /// ```
@@ -96,55 +118,43 @@ struct Session {
     reporter: Reporter,
 }
 
-/// Which of a broker's servers a request is for.
-#[derive(Clone, Copy, PartialEq)]
-enum Reach {
-    Masters,
-    MastersAndReplicas,
+impl Admin {
+    /// The running session, and a topic's name on the wire.
+    fn for_topic(&self, verb: &'static str, topic: &str) -> Result<(&Session, String)> {
+        Ok((self.0.lifecycle.running(verb)?, self.0.settings.namespace.topic(topic)?))
+    }
+
+    /// The running session, and a group's name on the wire.
+    fn for_group(&self, verb: &'static str, group: &str) -> Result<(&Session, String)> {
+        Ok((self.0.lifecycle.running(verb)?, self.0.settings.namespace.group(group)?))
+    }
 }
 
 impl Session {
-    /// Every broker that any name server lists, by name.
-    async fn brokers(&self) -> Result<Vec<Arc<Broker>>> {
-        let answers = self.instance.ask_name_servers(&GetClusterInfo {}).await?;
-        let listed: BTreeMap<_, _> = answers.into_iter().flat_map(|info| info.0.broker_addr_table).collect();
-        if listed.is_empty() {
-            return Err(Error::new(ErrorKind::NoRoute, "the name servers list no broker"));
-        }
-        Ok(listed.values().map(|data| self.instance.brokers.learn(data)).collect())
+    fn queue(&self, wire: &MessageQueue) -> Queue {
+        Queue::new(self.unwrap(&wire.topic), &wire.broker_name, wire.queue_id.max(0) as u32)
     }
 
-    /// Sends `command` to all at once, so that one failure keeps it from no other broker.
-    async fn tell_brokers<C: Command + Sync>(
-        &self,
-        brokers: &[Arc<Broker>],
-        reach: Reach,
-        command: &C,
-    ) -> Result<()> {
-        let tell = async |broker: &Arc<Broker>| {
-            let addresses = match reach {
-                Reach::Masters => vec![broker.require_master()?],
-                Reach::MastersAndReplicas => {
-                    broker.addresses().into_iter().map(|(_, address)| address).collect()
-                }
-            };
-            let results =
-                join_all(addresses.iter().map(|address| self.instance.call(address, command))).await;
-            all_succeeded(results).map_err(|error| error.context(format_args!("broker {}", broker.name)))
-        };
-        let mut telling = Vec::new();
-        for broker in brokers {
-            telling.push(tell(broker));
-        }
-        all_succeeded(join_all(telling).await)
+    fn unwrap(&self, name: &str) -> String {
+        self.instance.settings.namespace.unwrap(name)
+    }
+
+    /// Under a namespace, only the names within it, and without its prefix.
+    fn own_names(&self, names: impl IntoIterator<Item = String>) -> Vec<String> {
+        let takes_all = self.instance.settings.namespace.0.is_empty();
+        let own = |name: String| Some(self.unwrap(&name)).filter(|bare| takes_all || *bare != name);
+        names.into_iter().filter_map(own).collect::<BTreeSet<_>>().into_iter().collect()
     }
 }
 
-/// One error that names every failure, with the kind of the first.
-fn all_succeeded<T>(results: Vec<Result<T>>) -> Result<()> {
-    let errors: Vec<_> = results.into_iter().filter_map(Result::err).collect();
-    let all: Vec<_> = errors.iter().map(Error::to_string).collect();
-    errors.first().map_or(Ok(()), |first| Err(first.reworded(all.join("; "))))
+/// Brokers give 0 or less for "never".
+fn time_of(epoch_millis: i64) -> Option<SystemTime> {
+    UNIX_EPOCH.checked_add(Duration::from_millis(epoch_millis.try_into().ok().filter(|millis| *millis > 0)?))
+}
+
+/// Brokers give -1 for a queue that was never written.
+fn offset_of(offset: i64) -> u64 {
+    offset.max(0) as u64
 }
 
 impl Member for Session {

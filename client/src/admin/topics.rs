@@ -1,74 +1,272 @@
+//! Topics and their settings.
+
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
-use liftmq_remoting::protocol::command::{DeleteRoute, DeleteTopic, PutTopic, perm};
+use liftmq_remoting::protocol::command::{
+    DeleteRoute, DeleteTopic, GetTopicConfig, GetTopicConfigs, GetTopicGroups, ListTopics, PutTopic,
+    QueueData, TopicConfig, perm,
+};
 use liftmq_remoting::protocol::names::AUTO_CREATE_TOPIC;
+use liftmq_remoting::protocol::{code, version};
 
-use super::{Admin, Reach, all_succeeded};
+use super::fan_out::{Partial, ask_each, unless};
+use super::{Admin, Session};
 use crate::error::{Error, ErrorKind, Result};
+use crate::instance::Broker;
 
 const MAX_QUEUES_PER_BROKER: u32 = 1024;
+const DEFAULT_QUEUES: i32 = 8;
 const ROUTE_POLL: Duration = Duration::from_millis(20);
+const MESSAGE_TYPE: &str = "message.type";
+
+/// Changes to a topic. What is not set keeps its value or, in a new topic, takes its default.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct TopicSettings {
+    read_queues: Option<u32>,
+    write_queues: Option<u32>,
+    readable: Option<bool>,
+    writable: Option<bool>,
+    message_type: Option<String>,
+    brokers: Vec<String>,
+}
+
+impl TopicSettings {
+    /// No changes.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the queues on each broker, 1 to 1,024. Default: 8. With fewer than before, the messages in
+    /// the others can no longer be read.
+    pub fn queues(self, queues: u32) -> Self {
+        Self { read_queues: Some(queues), write_queues: Some(queues), ..self }
+    }
+
+    /// Sets only how many queues take new messages, so that the others can drain.
+    pub fn write_queues(self, queues: u32) -> Self {
+        Self { write_queues: Some(queues), ..self }
+    }
+
+    /// Whether consumers may read it. Default: true.
+    pub fn readable(self, readable: bool) -> Self {
+        Self { readable: Some(readable), ..self }
+    }
+
+    /// Whether producers may send to it. Default: true.
+    pub fn writable(self, writable: bool) -> Self {
+        Self { writable: Some(writable), ..self }
+    }
+
+    /// Sets the type that a 5.x proxy enforces, such as `NORMAL`, `FIFO`, `DELAY` or `TRANSACTION`.
+    pub fn message_type(self, message_type: impl Into<String>) -> Self {
+        Self { message_type: Some(message_type.into()), ..self }
+    }
+
+    /// Applies the changes on this broker, and any others named. Default: all when creating, and
+    /// those that have the topic when updating.
+    pub fn on_broker(mut self, broker: impl Into<String>) -> Self {
+        self.brokers.push(broker.into());
+        self
+    }
+
+    fn check(&self) -> Result<()> {
+        let mut counts = self.read_queues.into_iter().chain(self.write_queues);
+        if let Some(queues) = counts.find(|queues| !(1..=MAX_QUEUES_PER_BROKER).contains(queues)) {
+            let text =
+                format!("a topic has 1 to {MAX_QUEUES_PER_BROKER} queues on each broker, not {queues}");
+            return Err(Error::invalid(text));
+        }
+        match &self.message_type {
+            // Anything else could add attributes of its own to the list that carries it.
+            Some(name) if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphabetic()) => Err(
+                Error::invalid(format!("the message type {name:?} is not a word, such as NORMAL or FIFO")),
+            ),
+            _ => Ok(()),
+        }
+    }
+
+    fn request(&self, topic: &str, old: Option<TopicConfig>) -> Result<PutTopic> {
+        let old = old.unwrap_or(TopicConfig {
+            read_queue_nums: DEFAULT_QUEUES,
+            write_queue_nums: DEFAULT_QUEUES,
+            perm: perm::READ | perm::WRITE,
+            ..TopicConfig::default()
+        });
+        let bit =
+            |bit: i32, wanted: Option<bool>| wanted.map_or(old.perm & bit, |on| if on { bit } else { 0 });
+        let other_bits = old.perm & !(perm::READ | perm::WRITE);
+        let type_change =
+            self.message_type.iter().map(|name| format!("+{MESSAGE_TYPE}={}", name.to_uppercase()));
+        let request = PutTopic {
+            topic: topic.into(),
+            default_topic: AUTO_CREATE_TOPIC.into(),
+            read_queues: self.read_queues.map_or(old.read_queue_nums, |queues| queues as i32),
+            write_queues: self.write_queues.map_or(old.write_queue_nums, |queues| queues as i32),
+            perm: other_bits | bit(perm::READ, self.readable) | bit(perm::WRITE, self.writable),
+            filter_type: "SINGLE_TAG".into(),
+            sys_flag: Some(old.topic_sys_flag),
+            order: old.order,
+            attributes: type_change.collect(),
+        };
+        if self.write_queues.is_some() && request.write_queues > request.read_queues {
+            return Err(Error::invalid(format!(
+                "{} queues would be written and only {} read, which strands messages",
+                request.write_queues, request.read_queues
+            )));
+        }
+        Ok(request)
+    }
+}
+
+/// A topic's settings on one broker.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TopicInfo {
+    /// The broker's name.
+    pub broker: String,
+    /// How many queues consumers read.
+    pub read_queues: u32,
+    /// How many queues producers send to.
+    pub write_queues: u32,
+    /// Whether consumers may read it.
+    pub readable: bool,
+    /// Whether producers may send to it.
+    pub writable: bool,
+    /// On 5.x, such as `FIFO`.
+    pub message_type: Option<String>,
+}
 
 impl Admin {
+    /// The topics that the name servers list, sorted, RocketMQ's own included. Under a namespace, only its topics.
+    pub async fn topics(&self) -> Result<Vec<String>> {
+        let session = self.0.lifecycle.running("list topics")?;
+        let answers = session.instance.ask_name_servers(&ListTopics {}).await?;
+        Ok(session.own_names(answers.into_iter().flat_map(|list| list.0.topic_list)))
+    }
+
+    /// A topic's settings on each broker that has it. [`queue_ranges`](Self::queue_ranges) has its contents.
+    pub async fn describe_topic(&self, topic: &str) -> Result<Partial<Vec<TopicInfo>>> {
+        let (session, topic) = &self.for_topic("describe a topic", topic)?;
+        let describe = |broker: Arc<Broker>| async move {
+            Ok(Vec::from_iter(session.topic_config(&broker, topic).await?.map(|mut config| TopicInfo {
+                broker: broker.name.to_string(),
+                read_queues: config.read_queue_nums.max(0) as u32,
+                write_queues: config.write_queue_nums.max(0) as u32,
+                readable: config.perm & perm::READ != 0,
+                writable: config.perm & perm::WRITE != 0,
+                message_type: config.attributes.remove(MESSAGE_TYPE),
+            })))
+        };
+        Ok(ask_each(&session.hosts(topic).await?, describe).await?.merged(|info| info.broker.clone()))
+    }
+
+    /// The groups that have offsets on a topic or subscribe to it, sorted.
+    pub async fn topic_groups(&self, topic: &str) -> Result<Partial<Vec<String>>> {
+        let (session, topic) = self.for_topic("list a topic's groups", topic)?;
+        let request = &GetTopicGroups { topic };
+        let ask = |broker: Arc<Broker>| async move { session.instance.call_master(&broker, request).await };
+        let answers = ask_each(&session.hosts(&request.topic).await?, ask).await?;
+        Ok(answers.map(|lists| session.own_names(lists.into_iter().flat_map(|list| list.0.group_list))))
+    }
+
     /// Creates a topic with `queues` queues, 1 to 1,024, on each broker, and waits until the name
     /// servers list them. An existing topic gets that many queues.
     pub async fn create_topic(&self, topic: &str, queues: u32) -> Result<()> {
-        let session = self.0.lifecycle.running("create a topic")?;
-        let topic = self.0.settings.namespace.topic(topic)?;
-        if !(1..=MAX_QUEUES_PER_BROKER).contains(&queues) {
-            return Err(Error::invalid(format!(
-                "a topic has 1 to {MAX_QUEUES_PER_BROKER} queues on each broker, not {queues}"
-            )));
-        }
-        let request = PutTopic {
-            topic: topic.clone(),
-            default_topic: AUTO_CREATE_TOPIC.into(),
-            read_queues: queues as i32,
-            write_queues: queues as i32,
-            perm: perm::READ | perm::WRITE,
-            filter_type: "SINGLE_TAG".into(),
-            ..PutTopic::default()
-        };
-        let created = async {
-            let brokers = session.brokers().await?;
-            session.tell_brokers(&brokers, Reach::Masters, &request).await?;
-            let deadline = session.instance.request_deadline();
-            let expected = brokers.len() * queues as usize;
-            while !session
-                .instance
-                .fresh_route(&topic)
-                .await
-                .is_ok_and(|route| route.writable.len() == expected)
-            {
-                if tokio::time::Instant::now() >= deadline {
-                    return Err(Error::new(
-                        ErrorKind::Timeout,
-                        "the brokers have it, but the name servers do not list it yet",
-                    ));
-                }
-                tokio::time::sleep(ROUTE_POLL).await;
-            }
-            Ok(())
-        };
+        self.create_topic_with(topic, &TopicSettings::new().queues(queues)).await
+    }
+
+    /// Like [`create_topic`](Self::create_topic), with any settings.
+    pub async fn create_topic_with(&self, topic: &str, settings: &TopicSettings) -> Result<()> {
+        let (session, topic) = self.for_topic("create a topic", topic)?;
+        settings.check()?;
+        let created = async { session.put_topic(&topic, settings, session.brokers().await?).await };
         created.await.map_err(|error| error.context(format_args!("cannot create topic {topic}")))
+    }
+
+    /// Changes a topic that exists, and waits until the name servers show the change.
+    pub async fn update_topic(&self, topic: &str, settings: &TopicSettings) -> Result<()> {
+        let (session, topic) = self.for_topic("update a topic", topic)?;
+        settings.check()?;
+        let updated = async { session.put_topic(&topic, settings, session.hosts(&topic).await?).await };
+        updated.await.map_err(|error| error.context(format_args!("cannot update topic {topic}")))
     }
 
     /// Deletes a topic, and so its messages, from every broker and name server. It need not exist.
     pub async fn delete_topic(&self, topic: &str) -> Result<()> {
-        let session = self.0.lifecycle.running("delete a topic")?;
-        let topic = self.0.settings.namespace.topic(topic)?;
+        let (session, topic) = self.for_topic("delete a topic", topic)?;
         let deleted = async {
-            let brokers = session.brokers().await?;
-            session
-                .tell_brokers(&brokers, Reach::MastersAndReplicas, &DeleteTopic { topic: topic.clone() })
-                .await?;
+            session.tell_all(&DeleteTopic { topic: topic.clone() }).await?;
             let request = DeleteRoute { topic: topic.clone(), ..DeleteRoute::default() };
-            let name_servers = session.instance.name_servers().await?;
-            all_succeeded(
-                join_all(name_servers.iter().map(|address| session.instance.call(address, &request))).await,
-            )
+            session.tell(&session.instance.name_servers().await?, &request).await
         };
         deleted.await.map_err(|error| error.context(format_args!("cannot delete topic {topic}")))
     }
+}
+
+impl Session {
+    async fn topic_config(&self, broker: &Broker, topic: &str) -> Result<Option<TopicConfig>> {
+        let one = self.instance.call_master(broker, &GetTopicConfig { topic: topic.into() }).await;
+        match unless(code::TOPIC_NOT_EXIST, one) {
+            // 4.9 lacks the request, and early 5.x has no code of its own for a missing topic.
+            Err(error) if error.code().is_some() && !error.is_denial() => Ok(self
+                .instance
+                .call_master(broker, &GetTopicConfigs {})
+                .await?
+                .0
+                .topic_config_table
+                .remove(topic)),
+            config => Ok(config?.map(|config| config.0)),
+        }
+    }
+
+    async fn put_topic(
+        &self,
+        topic: &str,
+        settings: &TopicSettings,
+        mut brokers: Vec<Arc<Broker>>,
+    ) -> Result<()> {
+        if !settings.brokers.is_empty() {
+            brokers.retain(|broker| settings.brokers.iter().any(|name| broker.name == *name));
+        }
+        if let Some(name) =
+            settings.brokers.iter().find(|name| brokers.iter().all(|broker| broker.name != **name))
+        {
+            return Err(Error::new(
+                ErrorKind::NoRoute,
+                format!("the name servers list no broker {name:?} for it"),
+            ));
+        }
+        let put = |broker: Arc<Broker>| async move {
+            if settings.message_type.is_some() && self.version(&broker).await? < version::V5_0_0 {
+                return Err(Error::new(ErrorKind::Unsupported, "a message type needs RocketMQ 5"));
+            }
+            let request = settings.request(topic, self.topic_config(&broker, topic).await?)?;
+            self.instance.call_master(&broker, &request).await?;
+            Ok((broker, request))
+        };
+        let stored = ask_each(&brokers, put).await?.complete()?;
+
+        let deadline = self.instance.request_deadline();
+        loop {
+            let route = self.instance.fresh_route(topic).await;
+            let listed = route.as_ref().map_or(&[][..], |route| &route.raw.queue_datas);
+            if stored.iter().all(|(broker, request)| listed.iter().any(|data| shows(data, broker, request))) {
+                return Ok(());
+            }
+            if tokio::time::Instant::now() >= deadline {
+                let text = "the brokers have it, but the name servers do not list it yet";
+                return Err(Error::new(ErrorKind::Timeout, text));
+            }
+            tokio::time::sleep(ROUTE_POLL).await;
+        }
+    }
+}
+
+/// A broker that is itself read-only takes that permission off its topics' routes.
+fn shows(data: &QueueData, broker: &Broker, request: &PutTopic) -> bool {
+    data.broker_name == broker.name
+        && (data.read_queue_nums, data.write_queue_nums) == (request.read_queues, request.write_queues)
+        && data.perm & !request.perm == 0
 }

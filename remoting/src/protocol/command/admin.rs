@@ -1,5 +1,7 @@
 //! Operators' requests to a broker.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 
 use super::wire::{JsonBody, RawBody};
@@ -36,6 +38,21 @@ wire! {
         remove_offsets: bool = "removeOffset",
         clean_offsets: bool = "cleanOffset",
     }
+
+    /// From 5.0.
+    struct GetTopicConfig = 351 => Json<TopicConfig>; {
+        topic: String = "topic",
+    }
+
+    struct GetTopicConfigs = 21 => Json<TopicConfigs>; {}
+
+    /// Unlike asking for one group, this creates none.
+    struct GetGroupConfigs = 201 => Json<GroupConfigs>; {}
+
+    /// The reply is a Java properties file.
+    struct GetBrokerConfig = 26 => Bytes; {}
+
+    struct GetRuntimeInfo = 28 => Json<RuntimeInfo>; {}
 
     struct GetTopicStats = 202 => Json<TopicStats>; {
         topic: String = "topic",
@@ -97,6 +114,29 @@ body! {
         consume_message_orderly: Option<bool>,
         retry_queue_nums: Option<i32>,
         retry_max_times: Option<i32>,
+        #[serde(flatten)]
+        others: BTreeMap<String, serde_json::Value>,
+    }
+
+    struct GroupConfigs {
+        subscription_group_table: BTreeMap<String, GroupConfig>,
+    }
+
+    struct TopicConfig {
+        read_queue_nums: i32,
+        write_queue_nums: i32,
+        perm: i32,
+        topic_sys_flag: i32,
+        order: bool,
+        attributes: BTreeMap<String, String>,
+    }
+
+    struct TopicConfigs {
+        topic_config_table: BTreeMap<String, TopicConfig>,
+    }
+
+    struct RuntimeInfo {
+        table: BTreeMap<String, String>,
     }
 
     struct TopicStats {
@@ -111,7 +151,7 @@ body! {
 
     struct GroupConnections {
         connection_set: Vec<MemberConnection>,
-        subscription_table: std::collections::BTreeMap<String, SubscriptionData>,
+        subscription_table: BTreeMap<String, SubscriptionData>,
         consume_type: String,
         message_model: String,
         consume_from_where: String,

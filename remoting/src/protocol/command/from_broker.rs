@@ -92,6 +92,7 @@ body! {
         properties: BTreeMap<String, serde_json::Value>,
         subscription_set: Vec<SubscriptionData>,
         mq_table: QueueMap<QueueProgress>,
+        mq_pop_table: Option<QueueMap<serde_json::Value>>,
         status_table: BTreeMap<String, serde_json::Value>,
     }
 

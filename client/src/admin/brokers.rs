@@ -1,0 +1,87 @@
+//! The cluster's servers.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+use liftmq_remoting::protocol::command::{GetClusterInfo, GetRuntimeInfo};
+
+use super::{Admin, Session};
+use crate::error::Result;
+use crate::instance::Broker;
+
+/// One server of a broker: its master or a replica.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BrokerInfo {
+    /// The cluster's name.
+    pub cluster: String,
+    /// The name that a master and its replicas share.
+    pub name: String,
+    /// 0 for the master.
+    pub id: i64,
+    /// The address that it advertises to clients.
+    pub address: String,
+    /// Its own figures under Apache's names, such as `putTps`, or why it gave none.
+    pub status: Result<BTreeMap<String, String>>,
+}
+
+impl BrokerInfo {
+    /// Such as `5.5.0`, if it answered.
+    pub fn version(&self) -> Option<String> {
+        Some(self.status.as_ref().ok()?.get("brokerVersionDesc")?.trim_start_matches('V').replace('_', "."))
+    }
+}
+
+/// One of the name servers that the admin was given.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NameServerInfo {
+    /// Its address.
+    pub address: String,
+    /// The brokers that it lists, each with its cluster's name, or why it gave no answer.
+    pub brokers: Result<BTreeMap<String, String>>,
+}
+
+impl Admin {
+    /// Every master and replica that the name servers list, by name and id.
+    pub async fn brokers(&self) -> Result<Vec<BrokerInfo>> {
+        let session = self.0.lifecycle.running("list brokers")?;
+        let mut asking = Vec::new();
+        for broker in session.brokers().await? {
+            for (id, address) in broker.addresses() {
+                let (cluster, name) = (broker.cluster().to_string(), broker.name.to_string());
+                asking.push(async move {
+                    let status = session.instance.call(&address, &GetRuntimeInfo {}).await;
+                    BrokerInfo {
+                        cluster,
+                        name,
+                        id,
+                        address: address.to_string(),
+                        status: status.map(|info| info.0.table),
+                    }
+                });
+            }
+        }
+        Ok(join_all(asking).await)
+    }
+
+    /// What each name server knows, by address.
+    pub async fn name_servers(&self) -> Result<Vec<NameServerInfo>> {
+        let instance = &self.0.lifecycle.running("list name servers")?.instance;
+        let ask = |address: String| async move {
+            let answer = instance.call(&address, &GetClusterInfo {}).await;
+            let listed = answer.map(|info| info.0.broker_addr_table.into_iter());
+            let brokers = listed.map(|listed| listed.map(|(name, data)| (name, data.cluster)).collect());
+            NameServerInfo { address, brokers }
+        };
+        Ok(join_all(instance.name_servers().await?.into_iter().map(ask)).await)
+    }
+}
+
+impl Session {
+    /// The master's version, as the ordinal that headers carry.
+    pub(super) async fn version(&self, broker: &Broker) -> Result<i32> {
+        let status = self.instance.call_master(broker, &GetRuntimeInfo {}).await?.0.table;
+        Ok(status.get("brokerVersion").and_then(|version| version.parse().ok()).unwrap_or(0))
+    }
+}

@@ -1,0 +1,156 @@
+//! Who is in a group, and what each member says of itself.
+
+use std::collections::HashSet;
+use std::fmt;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use liftmq_remoting::protocol::command::{
+    GetGroupConnections, GetRunningInfo, GroupConnections, MemberConnection, SubscriptionData, consume_type,
+    expression_type, message_model,
+};
+use liftmq_remoting::protocol::{code, names};
+
+use super::fan_out::{Partial, ask_each, unless};
+use super::{Admin, Session};
+use crate::Queue;
+use crate::error::Result;
+use crate::instance::Broker;
+
+/// A group's live members.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Membership {
+    /// One for each connection, by client id. An id that is here twice is used by two processes.
+    pub members: Vec<MemberInfo>,
+    /// What the brokers take the group to subscribe to: the word of its latest heartbeat.
+    pub subscriptions: Vec<SubscriptionInfo>,
+    /// Every member gets every message, and keeps its own offsets.
+    pub broadcasts: bool,
+    /// Members POP, and so own no queues.
+    pub pops: bool,
+}
+
+/// One member of a group.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemberInfo {
+    /// The id by which members share out queues.
+    pub client_id: String,
+    /// Where it connects from.
+    pub address: String,
+    /// Such as `JAVA`, `GO` or `RUST`.
+    pub language: String,
+    /// Its own account of itself, or why it gave none.
+    pub report: Result<MemberReport>,
+}
+
+/// What a member says that it is doing.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemberReport {
+    /// By topic, without the group's retry topic.
+    pub subscriptions: Vec<SubscriptionInfo>,
+    /// The queues that it reads, sorted, those of the retry topic included.
+    pub queues: Vec<Queue>,
+}
+
+/// A topic and its filter, in a form that is equal for equal tags in any order.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub struct SubscriptionInfo {
+    /// The topic.
+    pub topic: String,
+    /// The tags that it takes, sorted. With none it takes every tag.
+    pub tags: Vec<String>,
+    /// The SQL92 condition, if it has one instead of tags.
+    pub sql: Option<String>,
+}
+
+impl fmt::Display for SubscriptionInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.sql {
+            Some(condition) => write!(f, "{} (SQL92 {condition})", self.topic),
+            None if self.tags.is_empty() => write!(f, "{} (*)", self.topic),
+            None => write!(f, "{} ({})", self.topic, self.tags.join(" || ")),
+        }
+    }
+}
+
+impl Admin {
+    /// A group's live members, each of which is asked, through a broker, for its subscriptions and queues.
+    pub async fn members(&self, group: &str) -> Result<Partial<Membership>> {
+        let (session, group) = &self.for_group("list members", group)?;
+        let ask = |broker: Arc<Broker>| async move {
+            Ok(Vec::from_iter(session.connections(&broker, group).await?.map(|view| (broker, view))))
+        };
+        let Partial { value: views, missing } = ask_each(&session.brokers().await?, ask)
+            .await?
+            .merged(|(_, view)| std::cmp::Reverse(view.connection_set.len()));
+
+        // Each broker sees a member on another port, so an id's connections are all taken from one broker.
+        let (mut known, mut asking) = (HashSet::new(), Vec::new());
+        for (broker, view) in &views {
+            for member in view.connection_set.iter().filter(|member| !known.contains(&member.client_id)) {
+                asking.push(session.member(broker, group, member));
+            }
+            known.extend(view.connection_set.iter().map(|member| &member.client_id));
+        }
+        let mut membership = Membership { members: join_all(asking).await, ..Membership::default() };
+        membership.members.sort_by_cached_key(|member| (member.client_id.clone(), member.address.clone()));
+        if let Some((_, view)) = views.first() {
+            membership.subscriptions = session.subscriptions(group, view.subscription_table.values());
+            membership.broadcasts = view.message_model == message_model::BROADCASTING;
+            membership.pops = view.consume_type == consume_type::POP;
+        }
+        Ok(Partial { value: membership, missing })
+    }
+}
+
+impl Session {
+    /// Nothing while the group has no member.
+    pub(super) async fn connections(&self, broker: &Broker, group: &str) -> Result<Option<GroupConnections>> {
+        let request = GetGroupConnections { group: group.into(), broker_name: broker.name.to_string() };
+        let view = unless(code::CONSUMER_NOT_ONLINE, self.instance.call_master(broker, &request).await)?;
+        Ok(view.map(|view| view.0).filter(|view| !view.connection_set.is_empty()))
+    }
+
+    async fn member(&self, broker: &Broker, group: &str, member: &MemberConnection) -> MemberInfo {
+        let request =
+            GetRunningInfo { group: group.into(), client_id: member.client_id.clone(), stack_traces: false };
+        let report = self.instance.call_master(broker, &request).await.map(|info| {
+            let pulled =
+                info.0.mq_table.0.iter().filter(|(_, progress)| !progress.dropped).map(|(queue, _)| queue);
+            let popped = info.0.mq_pop_table.iter().flat_map(|table| &table.0).map(|(queue, _)| queue);
+            let mut queues: Vec<_> = pulled.chain(popped).map(|queue| self.queue(queue)).collect();
+            queues.sort();
+            MemberReport { subscriptions: self.subscriptions(group, &info.0.subscription_set), queues }
+        });
+        let (address, language) = (member.client_addr.clone(), member.language.clone());
+        MemberInfo { client_id: request.client_id, address, language, report }
+    }
+
+    fn subscriptions<'a>(
+        &self,
+        group: &str,
+        listed: impl IntoIterator<Item = &'a SubscriptionData>,
+    ) -> Vec<SubscriptionInfo> {
+        let describe = |data: &SubscriptionData| {
+            let (topic, expression) = (self.unwrap(&data.topic), data.sub_string.trim());
+            if data.expression_type == expression_type::SQL92 {
+                return SubscriptionInfo { topic, tags: Vec::new(), sql: Some(expression.into()) };
+            }
+            let tags =
+                expression.split("||").map(str::trim).filter(|tag| !tag.is_empty() && expression != "*");
+            let mut tags: Vec<_> = tags.map(String::from).collect();
+            tags.sort();
+            tags.dedup();
+            SubscriptionInfo { topic, tags, sql: None }
+        };
+        let retry_topic = names::retry_topic(group);
+        let mut all: Vec<_> =
+            listed.into_iter().filter(|data| data.topic != retry_topic).map(describe).collect();
+        all.sort();
+        all
+    }
+}

@@ -1,0 +1,222 @@
+//! Moving a group's offsets.
+
+use std::sync::Arc;
+
+use liftmq_remoting::protocol::command::{CommitOffset, GetBrokerConfig, ResetOffsets};
+
+use super::fan_out::{Partial, ask_each};
+use super::{Admin, QueueRange, Session, offset_of};
+use crate::error::{Error, ErrorKind, Result};
+use crate::instance::Broker;
+use crate::{Queue, SeekTo, clock};
+
+/// The first release whose brokers carry out resets themselves by default.
+const V5_2_0: i32 = 453;
+/// The timestamp that stands for the end of a queue.
+const END: i64 = -1;
+
+/// Where to move a group's offsets on a topic.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Reset {
+    group: String,
+    topic: String,
+    to: SeekTo,
+    only: Option<Queue>,
+}
+
+impl Reset {
+    /// Moves every queue of `topic`.
+    pub fn topic(group: impl Into<String>, topic: impl Into<String>, to: SeekTo) -> Self {
+        Self { group: group.into(), topic: topic.into(), to, only: None }
+    }
+
+    /// Moves one queue.
+    pub fn queue(group: impl Into<String>, queue: Queue, to: SeekTo) -> Self {
+        Self { group: group.into(), topic: queue.topic().into(), to, only: Some(queue) }
+    }
+}
+
+/// What a reset does to one queue.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OffsetChange {
+    /// The queue.
+    pub queue: Queue,
+    /// The committed offset before; 0 also if there was none.
+    pub from: u64,
+    /// The offset from which the group reads afterwards.
+    pub to: u64,
+}
+
+/// How one broker is made to move offsets.
+#[derive(Clone, Copy)]
+enum Method {
+    /// The broker stores each offset, and tells whoever pulls next.
+    Assign,
+    /// Nobody is there who could overwrite a plain commit.
+    Commit,
+    /// The broker looks this time up in every queue, and tells the live members.
+    Push(i64),
+}
+
+struct Plan {
+    broker: Arc<Broker>,
+    method: Method,
+    changes: Vec<OffsetChange>,
+}
+
+impl Admin {
+    /// What [`reset_offsets`](Self::reset_offsets) would do now, by queue. It changes nothing.
+    pub async fn preview_reset(&self, reset: &Reset) -> Result<Partial<Vec<OffsetChange>>> {
+        let plans = self.plan_reset(reset).await?;
+        Ok(plans
+            .map(|plans| plans.into_iter().map(|plan| plan.changes).collect())
+            .merged(|change: &OffsetChange| change.queue.clone()))
+    }
+
+    /// Moves a group's offsets, backwards or forwards, whether or not it has live members.
+    ///
+    /// A broker before 5.2 can move live members only on a whole topic and not to an exact offset,
+    /// and may put them a little before a given time.
+    pub async fn reset_offsets(&self, reset: &Reset) -> Result<Partial<Vec<OffsetChange>>> {
+        let (session, group) = &self.for_group("reset offsets", &reset.group)?;
+        let topic = &self.0.settings.namespace.topic(&reset.topic)?;
+        let Partial { value: plans, missing } = self.plan_reset(reset).await?;
+        let brokers: Vec<_> = plans.iter().map(|plan| plan.broker.clone()).collect();
+        let plans = &plans;
+        let apply = |broker: Arc<Broker>| async move {
+            let plan =
+                plans.iter().find(|plan| plan.broker.name == broker.name).expect("each broker has a plan");
+            session.apply(plan, group, topic).await
+        };
+        let mut applied = ask_each(&brokers, apply).await?.merged(|change| change.queue.clone());
+        applied.missing.extend(missing);
+        Ok(applied)
+    }
+
+    async fn plan_reset(&self, reset: &Reset) -> Result<Partial<Vec<Plan>>> {
+        let (session, group) = &self.for_group("reset offsets", &reset.group)?;
+        let topic = &self.0.settings.namespace.topic(&reset.topic)?;
+        let brokers = match &reset.only {
+            Some(queue) => vec![session.host_of(topic, queue).await?],
+            None => session.hosts(topic).await?,
+        };
+        let plans = ask_each(&brokers, |broker| session.plan(broker, reset, group, topic)).await?;
+        // The request itself is at fault, so no part of it is carried out.
+        match plans.missing.iter().find(|missing| missing.error.kind() == ErrorKind::InvalidInput) {
+            Some(missing) => Err(missing.error.clone()),
+            None => Ok(plans),
+        }
+    }
+}
+
+impl Session {
+    async fn plan(&self, broker: Arc<Broker>, reset: &Reset, group: &str, topic: &str) -> Result<Plan> {
+        let (method, mut ranges, lags) = tokio::try_join!(
+            self.method(&broker, reset, group),
+            self.ranges(&broker, topic),
+            self.lags(&broker, group, topic)
+        )?;
+        if let Some(queue) = &reset.only {
+            ranges.retain(|range| range.queue == *queue);
+        }
+        let mut changes = Vec::new();
+        for range in ranges {
+            let Some(lag) = lags.iter().find(|lag| lag.queue == range.queue) else { continue };
+            let to = match (reset.to, method) {
+                (SeekTo::Start, _) => range.first,
+                (SeekTo::End, _) => range.end,
+                (SeekTo::Offset(offset), _) => within(&range, offset)?,
+                (SeekTo::Time(_), Method::Push(time)) => {
+                    self.search(&broker, topic, &range.queue, time).await?
+                }
+                (SeekTo::Time(time), _) => self.offset_at(&broker, topic, &range, time).await?,
+            };
+            changes.push(OffsetChange { queue: range.queue, from: lag.committed, to });
+        }
+        if changes.is_empty() {
+            let text = format!(
+                "topic {topic} has no such queue here, or the group's members do not subscribe to it"
+            );
+            return Err(Error::new(ErrorKind::NoRoute, text));
+        }
+        Ok(Plan { broker, method, changes })
+    }
+
+    /// A broker that does not assign offsets would ignore the queue and offset, and move the whole topic.
+    async fn method(&self, broker: &Broker, reset: &Reset, group: &str) -> Result<Method> {
+        let assigns = match self.instance.call_master(broker, &GetBrokerConfig {}).await {
+            Ok(config) => {
+                String::from_utf8_lossy(&config).lines().any(|line| line == "useServerSideResetOffset=true")
+            }
+            Err(error) if error.code().is_some() => self.version(broker).await? >= V5_2_0,
+            Err(error) => return Err(error),
+        };
+        if assigns {
+            return Ok(Method::Assign);
+        }
+        if self.connections(broker, group).await?.is_none() {
+            return Ok(Method::Commit);
+        }
+        match (reset.to, &reset.only) {
+            (SeekTo::Start, None) => Ok(Method::Push(0)),
+            (SeekTo::End, None) => Ok(Method::Push(END)),
+            // It finds any one of a millisecond's messages, so it is aimed just before, and skips none.
+            (SeekTo::Time(time), None) => Ok(Method::Push((clock::whole_millis(time) - 1).max(0))),
+            _ => Err(Error::new(
+                ErrorKind::Unsupported,
+                "it can move live members only to the start, the end or a time, on a whole topic; stop them first",
+            )),
+        }
+    }
+
+    async fn apply(&self, plan: &Plan, group: &str, topic: &str) -> Result<Vec<OffsetChange>> {
+        let request =
+            ResetOffsets { topic: topic.into(), group: group.into(), force: true, ..ResetOffsets::default() };
+        let mut changes = plan.changes.clone();
+        if let Method::Push(timestamp) = plan.method {
+            let moved =
+                self.instance.call_master(&plan.broker, &ResetOffsets { timestamp, ..request }).await?.0;
+            for (queue, offset) in &moved.offset_table.0 {
+                let named = changes.iter_mut().filter(|change| change.queue == self.queue(queue));
+                named.for_each(|change| change.to = offset_of(*offset));
+            }
+            return Ok(changes);
+        }
+        for OffsetChange { queue, to, .. } in &changes {
+            if let Method::Commit = plan.method {
+                self.commit(&plan.broker, group, topic, queue, *to).await?;
+            } else {
+                let (queue_id, offset) = (Some(queue.id() as i32), Some(*to as i64));
+                self.instance
+                    .call_master(&plan.broker, &ResetOffsets { queue_id, offset, ..request.clone() })
+                    .await?;
+            }
+        }
+        Ok(changes)
+    }
+
+    pub(super) async fn commit(
+        &self,
+        broker: &Broker,
+        group: &str,
+        topic: &str,
+        queue: &Queue,
+        to: u64,
+    ) -> Result<()> {
+        let request = CommitOffset {
+            group: group.into(),
+            topic: topic.into(),
+            queue_id: queue.id() as i32,
+            offset: to as i64,
+            broker_name: broker.name.to_string(),
+        };
+        self.instance.call_master(broker, &request).await
+    }
+}
+
+fn within(QueueRange { queue, first, end, .. }: &QueueRange, offset: u64) -> Result<u64> {
+    let outside = || Error::invalid(format!("{queue} has no offset {offset}: it runs from {first} to {end}"));
+    Some(offset).filter(|offset| (first..=end).contains(&offset)).ok_or_else(outside)
+}
