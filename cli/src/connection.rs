@@ -37,6 +37,7 @@ pub struct Connection {
 struct Layer {
     /// Name servers [env: NAMESRV_ADDR] [default: 127.0.0.1:9876]
     #[arg(short, long, global = true, value_name = "ADDR[;ADDR]")]
+    #[serde(alias = "name_servers")]
     name_server: Option<String>,
     /// Put NAME% before topics and groups [env: ROCKETMQ_NAMESPACE]
     #[arg(long, global = true, value_name = "NAME")]
@@ -51,15 +52,15 @@ struct Layer {
     secret_key: Option<String>,
     #[arg(skip)]
     session_token: Option<String>,
-    /// Use TLS, as every --tls-* flag implies [env: ROCKETMQ_TLS=true]
+    /// Use TLS, as every --tls-* flag implies [env: ROCKETMQ_TLS=true, ROCKETMQ_TLS_CA_FILE and so on]
     #[arg(long, global = true, num_args = 0, default_missing_value = "true")]
     tls: Option<bool>,
-    /// Trust these PEM certificates instead of the system's [env: ROCKETMQ_TLS_CA_FILE]
+    /// Trust these PEM certificates instead of the system's
     #[arg(long, global = true, value_name = "FILE")]
     tls_ca_file: Option<PathBuf>,
     /// Present this PEM certificate chain
     #[arg(long, global = true, value_name = "FILE")]
-    tls_cert_file: Option<PathBuf>,
+    tls_certificate_file: Option<PathBuf>,
     /// The PEM key of that certificate
     #[arg(long, global = true, value_name = "FILE")]
     tls_key_file: Option<PathBuf>,
@@ -92,6 +93,9 @@ impl Layer {
             session_token: variable("ROCKETMQ_SESSION_TOKEN"),
             tls,
             tls_ca_file: variable("ROCKETMQ_TLS_CA_FILE").map(Into::into),
+            tls_certificate_file: variable("ROCKETMQ_TLS_CERTIFICATE_FILE").map(Into::into),
+            tls_key_file: variable("ROCKETMQ_TLS_KEY_FILE").map(Into::into),
+            tls_server_name: variable("ROCKETMQ_TLS_SERVER_NAME"),
             map_address: address_map
                 .iter()
                 .flat_map(|map| map.split_terminator([';', ',']))
@@ -112,7 +116,7 @@ impl Layer {
             session_token: self.session_token.or(weaker.session_token),
             tls: self.tls.or(weaker.tls),
             tls_ca_file: self.tls_ca_file.or(weaker.tls_ca_file),
-            tls_cert_file: self.tls_cert_file.or(weaker.tls_cert_file),
+            tls_certificate_file: self.tls_certificate_file.or(weaker.tls_certificate_file),
             tls_key_file: self.tls_key_file.or(weaker.tls_key_file),
             tls_server_name: self.tls_server_name.or(weaker.tls_server_name),
             map_address: [weaker.map_address, self.map_address].concat(),
@@ -142,7 +146,7 @@ impl Layer {
     }
 
     fn tls(&self) -> Result<Option<Tls>> {
-        let files = [&self.tls_ca_file, &self.tls_cert_file, &self.tls_key_file];
+        let files = [&self.tls_ca_file, &self.tls_certificate_file, &self.tls_key_file];
         let is_implied = files.iter().any(|file| file.is_some()) || self.tls_server_name.is_some();
         if self.tls != Some(true) && !is_implied {
             return Ok(None);
@@ -151,10 +155,10 @@ impl Layer {
         if let Some(path) = &self.tls_ca_file {
             tls = tls.ca_certificate(read_text(path)?);
         }
-        match (&self.tls_cert_file, &self.tls_key_file) {
+        match (&self.tls_certificate_file, &self.tls_key_file) {
             (None, None) => Ok(Some(tls)),
             (Some(chain), Some(key)) => Ok(Some(tls.client_certificate(read_text(chain)?, read_text(key)?))),
-            _ => usage("--tls-cert-file and --tls-key-file go together"),
+            _ => usage("--tls-certificate-file and --tls-key-file go together"),
         }
     }
 }
@@ -221,8 +225,8 @@ fn read_profiles(path: &Path) -> Result<BTreeMap<String, Layer>> {
         Failure::Usage(format!("{}, line {line}: {cause}", path.display()))
     })?;
     for layer in profiles.values_mut() {
-        let Layer { secret_file, tls_ca_file, tls_cert_file, tls_key_file, .. } = layer;
-        for file in [secret_file, tls_ca_file, tls_cert_file, tls_key_file].into_iter().flatten() {
+        let Layer { secret_file, tls_ca_file, tls_certificate_file, tls_key_file, .. } = layer;
+        for file in [secret_file, tls_ca_file, tls_certificate_file, tls_key_file].into_iter().flatten() {
             *file = path.parent().unwrap_or(path).join(&file);
         }
     }

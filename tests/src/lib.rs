@@ -3,6 +3,7 @@
 //! It observes clusters through `liftmq-remoting` alone, so that the client is never its own
 //! witness. Its functions panic on failure, as assertions do.
 
+pub mod acl;
 mod cluster;
 pub mod consuming;
 pub mod inbox;

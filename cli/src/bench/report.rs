@@ -21,7 +21,7 @@ pub struct Report {
 fn show_micros(micros: u64) -> String {
     match micros {
         ..1000 => format!("{micros} µs"),
-        ..1_000_000 => format!("{} ms", (micros / 100) as f64 / 10.0),
+        1000..1_000_000 => format!("{} ms", (micros / 100) as f64 / 10.0),
         _ => format!("{} s", (micros / 100_000) as f64 / 10.0),
     }
 }

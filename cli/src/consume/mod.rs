@@ -15,7 +15,7 @@ use source::Source;
 use tokio::time::Instant;
 
 use crate::connection::{self, Connection};
-use crate::failure::{Result, failed};
+use crate::failure::{Failure, Result, failed};
 use crate::parse::{self, QueueName};
 use crate::time::{self, Position};
 use crate::{interrupt, text};
@@ -80,7 +80,7 @@ impl Consume {
                 Some(group) => self.join(&client, group).await?,
                 None => self.read_alone(&client, &admin, &ranges).await?,
             };
-            Result::Ok((source, ranges))
+            Ok::<_, Failure>((source, ranges))
         };
         let Some(opened) = interrupted.run_until_cancelled(opening).await else { return Ok(()) };
         let (mut source, ranges) = opened?;

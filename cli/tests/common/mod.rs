@@ -148,6 +148,22 @@ impl Ended {
         self
     }
 
+    /// For `doctor --json`: it has found this fault, and no other.
+    #[track_caller]
+    pub fn finds(self, check: &str, phrase: &str) {
+        let mut faults = self.json();
+        faults.retain(|finding| finding["status"] == "fault");
+        assert_eq!(
+            columns(&faults, &["check"]),
+            serde_json::json!([[check]]),
+            "{}{}",
+            self.text(),
+            self.stderr
+        );
+        assert!(faults[0]["text"].as_str().unwrap().contains(phrase), "no {phrase:?} in {}", faults[0]);
+        self.exits(1);
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.stdout).into_owned()
     }
@@ -173,4 +189,17 @@ pub fn sorted(mut lines: Vec<String>) -> Vec<String> {
 /// Bodies that sort in the order of their numbers.
 pub fn numbered(numbers: std::ops::Range<u32>) -> Vec<String> {
     numbers.map(|number| format!("m{number:06}")).collect()
+}
+
+/// The named fields of each object.
+pub fn columns(objects: &[Value], names: &[&str]) -> Value {
+    objects.iter().map(|object| names.iter().map(|name| object[name].clone()).collect::<Value>()).collect()
+}
+
+/// Returns a time after all that is stored so far, and before whatever is stored next.
+pub async fn next_millisecond() -> String {
+    tokio::time::sleep(std::time::Duration::from_millis(3)).await;
+    let between = format!("{:.3}", jiff::Timestamp::now());
+    tokio::time::sleep(std::time::Duration::from_millis(3)).await;
+    between
 }

@@ -11,6 +11,7 @@ behaviour!(
     a_namespace_keeps_topics_apart
 );
 behaviour!([mock] ctrl_c_commits_and_leaves, a_closed_pipe_ends_quietly, a_terminal_gets_control_characters_escaped);
+behaviour!(it_can_start_near_the_end_and_exit_there);
 
 async fn reading_alone_joins_and_commits_nothing(cluster: Cluster) {
     let (topic, net) = (cluster.topic(2).await, cluster.interpose().await);
@@ -26,6 +27,7 @@ async fn reading_alone_joins_and_commits_nothing(cluster: Cluster) {
 
     assert!(net.requests([CommitOffset::CODE, LockQueues::CODE]).is_empty());
     assert_eq!(cluster.route(&names::retry_topic("TOOLS_CONSUMER")).await, None);
+    liftmq.run("consume no-such-topic -g g").await.exits(1).complains("no-such-topic does not exist");
     liftmq.run("consume no-such-topic").await.exits(1).complains("no-such-topic does not exist");
 }
 
@@ -110,4 +112,29 @@ async fn a_terminal_gets_control_characters_escaped(cluster: Cluster) {
         Liftmq::at(cluster.name_server()).on_terminal(&line, "").await.ok().lines(),
         [r"\x1b[2J\xffé"]
     );
+}
+
+async fn it_can_start_near_the_end_and_exit_there(cluster: Cluster) {
+    let (liftmq, topic) = (Liftmq::at(cluster.name_server()), cluster.topic(2).await);
+    let read =
+        async |flags: &str| liftmq.run(&format!("consume {topic} -e {flags}")).await.ok().sorted_lines();
+    assert!(read("").await.is_empty());
+    for (broker, numbers) in [(BROKER_A, 0..40), (BROKER_B, 40..45), (BROKER_A, 45..80)] {
+        next_millisecond().await;
+        cluster.fill(&queue(&topic, broker, 0), numbered(numbers)).await;
+    }
+    cluster.await_stored(&topic, 80).await;
+
+    assert_eq!(read("").await, numbered(0..80));
+    assert_eq!(read("--last 38").await, numbered(42..80));
+    assert_eq!(read("--last 2 -q broker-b/0").await, numbered(43..45));
+    assert_eq!(read("--last 999").await, numbered(0..80));
+    for flags in
+        ["--last 0", "--from last", "--filter none", &format!("--filter none -g {}", cluster.group())]
+    {
+        assert!(read(flags).await.is_empty(), "{flags}");
+    }
+    let group = cluster.group();
+    assert_eq!(read(&format!("-g {group}")).await, numbered(0..80));
+    assert!(read(&format!("-g {group}")).await.is_empty());
 }

@@ -3,6 +3,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod agreement;
+mod connection;
 mod consume;
+mod doctor;
+mod groups;
+mod live;
 mod local;
+mod messages;
 mod produce;
+mod topics;

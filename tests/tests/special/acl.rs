@@ -7,6 +7,7 @@ use std::time::Duration;
 use liftmq::{Admin, Call, Credentials, Error, ErrorKind, Hook, Message, Outcome, Verdict};
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{DecodeError, Frame};
+use liftmq_tests::acl::*;
 use liftmq_tests::inbox::*;
 use liftmq_tests::producing::*;
 use liftmq_tests::*;
@@ -14,32 +15,6 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 behaviour!([mock, apache] within 400: a_broker_with_acl);
-
-pub const ADMIN: (&str, &str) = ("administrator", "admin-secret");
-const LIMITED: (&str, &str) = ("limited", "limited-secret");
-/// The one topic that [`LIMITED`] may send to.
-const OPEN: &str = "Open";
-
-const PLAIN_ACL: &str = "accounts:
-  - {accessKey: administrator, secretKey: admin-secret, admin: true}
-  - {accessKey: limited, secretKey: limited-secret, defaultTopicPerm: DENY, defaultGroupPerm: DENY, topicPerms: ['Open=PUB']}
-";
-
-pub fn with_acl(setup: Setup) -> Setup {
-    let setup = setup
-        .credentials(ADMIN.0, ADMIN.1)
-        .mock(|mock| mock.user(ADMIN.0, ADMIN.1).user(LIMITED.0, LIMITED.1));
-    if setup.target().is_v4() {
-        return setup.apache_broker(["aclEnable=true"]).apache_broker_file("plain_acl.yml", PLAIN_ACL);
-    }
-    setup.apache_broker([
-        "authenticationEnabled=true",
-        "authorizationEnabled=true",
-        "authenticationMetadataProvider=org.apache.rocketmq.auth.authentication.provider.LocalAuthenticationMetadataProvider",
-        "authorizationMetadataProvider=org.apache.rocketmq.auth.authorization.provider.LocalAuthorizationMetadataProvider",
-        r#"initAuthenticationUser={"username":"administrator","password":"admin-secret"}"#,
-    ])
-}
 
 pub fn credentials((key, secret): (&str, &str)) -> Credentials {
     Credentials::new(key, secret)

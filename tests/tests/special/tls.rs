@@ -8,12 +8,13 @@ use std::time::Duration;
 use liftmq::{ErrorKind, Message, Tls};
 use liftmq_remoting::transport::tls::TlsClient;
 use liftmq_remoting::transport::{BoxFuture, Dial, Socket};
+use liftmq_tests::acl::{ADMIN, with_acl};
 use liftmq_tests::inbox::*;
 use liftmq_tests::producing::*;
 use liftmq_tests::*;
 use serde_json::json;
 
-use crate::acl::{ADMIN, credentials, with_acl};
+use crate::acl::credentials;
 
 behaviour!([apache] within 300: servers_that_enforce_tls);
 

@@ -1,0 +1,43 @@
+use liftmq_tests::*;
+
+use crate::common::*;
+
+behaviour!([mock] flags_beat_a_named_profile_which_beats_the_environment, a_bad_profile_is_named_without_its_secret);
+
+async fn flags_beat_a_named_profile_which_beats_the_environment(cluster: Cluster) {
+    for name in ["flag", "named", "variable", "default"] {
+        cluster.put_topic(&format!("{name}%in-{name}"), &[BROKER_A], 1).await;
+    }
+    let (file, address) = (tempfile::NamedTempFile::new().unwrap(), cluster.name_server());
+    let profile = |name| format!("[{name}]\r\nname_server = '{address}'\r\nnamespace = '{name}'\r\n");
+    std::fs::write(&file, format!("\u{feff}{}{}", profile("default"), profile("named"))).unwrap();
+    for (flags, variable, winner) in [
+        ("--profile named --namespace flag", "variable", "in-flag"),
+        ("--profile named", "variable", "in-named"),
+        ("", "variable", "in-variable"),
+        ("", "", "in-default"),
+    ] {
+        let mut command = command(&format!("topic list {flags}"));
+        command
+            .env("LIFTMQ_CONFIG", file.path())
+            .env("ROCKETMQ_NAMESPACE", variable)
+            .env("NAMESRV_ADDR", address);
+        assert_eq!(Running::spawn(&mut command).end().await.ok().lines(), [winner]);
+    }
+}
+
+async fn a_bad_profile_is_named_without_its_secret(cluster: Cluster) {
+    let (liftmq, file) = (Liftmq::at(cluster.name_server()), tempfile::NamedTempFile::new().unwrap());
+    for (text, cause) in [
+        ("[p]\nsecret_key = 8675309", "line 2: expected a string"),
+        ("[p]\n\nsecret_key = x8675309", "line 3"),
+        ("secret_key = '8675309'", "line 1: settings belong under"),
+        ("[p]\npassword = '8675309'", "unknown field `password`"),
+        ("[p]\nsecret_key = '8675309'", "needs an access key"),
+        ("[q]", "no profile \"p\""),
+    ] {
+        std::fs::write(&file, text).unwrap();
+        let ended = liftmq.run(&format!("topic list --profile p --config {}", file.path().display())).await;
+        assert!(!ended.exits(2).complains(cause).stderr.contains("8675309"), "{text}");
+    }
+}
