@@ -43,9 +43,8 @@ async fn answers_agree_with_mqadmin(cluster: Cluster) {
     let listed_after = liftmq.run("topic list --all").await.ok().lines();
     // Other tests create and delete topics meanwhile.
     let theirs = rows(&topics, |_| true, &[0]);
-    assert!(
-        listed_before.iter().filter(|name| listed_after.contains(name)).all(|name| theirs.contains(name))
-    );
+    let mut lasting = listed_before.iter().filter(|name| listed_after.contains(name));
+    assert_eq!(lasting.find(|name| !theirs.contains(name)), None, "{topics}");
     assert!(theirs.contains(&topic) && listed_after.contains(&topic));
     let cluster_rows = ask("cluster").await;
     let theirs = rows(&brokers, |first| cluster_rows[0]["cluster"] == first, &[1, 2, 3, 4]);

@@ -79,9 +79,11 @@ impl Admin {
 }
 
 impl Session {
-    /// The master's version, as the ordinal that headers carry.
-    pub(super) async fn version(&self, broker: &Broker) -> Result<i32> {
+    /// The master's major and minor version. 5.x gives it only as text, such as `V5_5_0`.
+    pub(super) async fn version(&self, broker: &Broker) -> Result<(u32, u32)> {
         let status = self.instance.call_master(broker, &GetRuntimeInfo {}).await?.0.table;
-        Ok(status.get("brokerVersion").and_then(|version| version.parse().ok()).unwrap_or(0))
+        let text = status.get("brokerVersionDesc").map_or("", |text| text.trim_start_matches('V'));
+        let mut numbers = text.split('_').map(|number| number.parse().unwrap_or(0));
+        Ok((numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)))
     }
 }

@@ -89,10 +89,18 @@ impl Admin {
                 break;
             }
             for record in records.iter().take_while(|record| record.queue_offset() < *end as i64) {
-                session.replay(&broker, record, to).await?;
-                session
-                    .commit(&broker, names::TOOLS_GROUP, &topic, queue, record.queue_offset() as u64 + 1)
-                    .await?;
+                let replayed = session.replay(&broker, record, to).await;
+                // One that the broker turned back is at the queue's end now, and would otherwise be there twice.
+                if replayed
+                    .as_ref()
+                    .err()
+                    .is_none_or(|error| error.kind() == ErrorKind::Unsupported && error.code().is_none())
+                {
+                    session
+                        .commit(&broker, names::TOOLS_GROUP, &topic, queue, record.queue_offset() as u64 + 1)
+                        .await?;
+                }
+                replayed?;
                 count += 1;
             }
             next = after;

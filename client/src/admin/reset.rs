@@ -11,7 +11,7 @@ use crate::instance::Broker;
 use crate::{Queue, SeekTo, clock};
 
 /// The first release whose brokers carry out resets themselves by default.
-const V5_2_0: i32 = 453;
+const V5_2: (u32, u32) = (5, 2);
 /// The timestamp that stands for the end of a queue.
 const END: i64 = -1;
 
@@ -150,7 +150,7 @@ impl Session {
             Ok(config) => {
                 String::from_utf8_lossy(&config).lines().any(|line| line == "useServerSideResetOffset=true")
             }
-            Err(error) if error.code().is_some() => self.version(broker).await? >= V5_2_0,
+            Err(error) if error.code().is_some() => self.version(broker).await? >= V5_2,
             Err(error) => return Err(error),
         };
         if assigns {

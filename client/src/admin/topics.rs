@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use liftmq_remoting::protocol::code;
 use liftmq_remoting::protocol::command::{
     DeleteRoute, DeleteTopic, GetTopicConfig, GetTopicConfigs, GetTopicGroups, ListTopics, PutTopic,
     QueueData, TopicConfig, perm,
 };
 use liftmq_remoting::protocol::names::AUTO_CREATE_TOPIC;
-use liftmq_remoting::protocol::{code, version};
 
 use super::fan_out::{Partial, ask_each, unless};
 use super::{Admin, Session};
@@ -239,7 +239,7 @@ impl Session {
             ));
         }
         let put = |broker: Arc<Broker>| async move {
-            if settings.message_type.is_some() && self.version(&broker).await? < version::V5_0_0 {
+            if settings.message_type.is_some() && self.version(&broker).await? < (5, 0) {
                 return Err(Error::new(ErrorKind::Unsupported, "a message type needs RocketMQ 5"));
             }
             let request = settings.request(topic, self.topic_config(&broker, topic).await?)?;
