@@ -1,4 +1,4 @@
-//! What is compared. Each peer is entered at the settings that a search found best for it.
+//! What is compared. A peer may be entered at several settings, and its fastest counts.
 
 use std::fmt;
 
@@ -11,7 +11,6 @@ pub enum Client {
     Liftmq,
     Java,
     Go,
-    Rival,
     Bare,
 }
 
@@ -21,7 +20,6 @@ impl fmt::Display for Client {
             Self::Liftmq => "liftmq",
             Self::Java => "Java",
             Self::Go => "Go",
-            Self::Rival => "rocketmq-client-rust",
             Self::Bare => "bare socket",
         })
     }
@@ -79,14 +77,12 @@ pub fn all() -> Vec<Case> {
             (Liftmq, "--mode sync --threads 64"),
             (Java, "--mode sync --threads 64"),
             (Go, "--mode sync --threads 64"),
-            (Rival, "--mode sync --threads 64"),
         ];
 
         add(server, "consume", "`PushConsumer`, one message a call", "consume", 128, &[
             (Liftmq, ""),
             (Java, "--batch 32 --threads 2"),
-            (Go, "--batch 32 --threads 2"),
-            (Rival, "--batch 32 --threads 2"),
+            (Go, "--batch 32 --threads 8"),
             (Bare, "--in-flight 32"),
         ]);
         if server == Kind::Broker {
@@ -105,7 +101,6 @@ pub fn all() -> Vec<Case> {
             (Liftmq, "--mode sync"),
             (Java, "--mode sync"),
             (Go, "--mode sync"),
-            (Rival, "--mode sync"),
             (Bare, "--in-flight 1"),
         ]);
         add(server, "callers", "64 tasks that each await `send`", "send", 128, &callers);
@@ -113,12 +108,12 @@ pub fn all() -> Vec<Case> {
             (Liftmq, "--mode unbatched"),
             (Java, "--mode async --in-flight 256"),
             (Go, "--mode async --in-flight 256"),
-            (Rival, "--mode async --in-flight 256"),
             (Bare, "--in-flight 256"),
         ]);
         add(server, "default", "`send_async` against the peers' plain async send", "send", 128, &[
             (Liftmq, ""),
             (Java, "--mode async --in-flight 256"),
+            (Java, "--mode async --in-flight 1024"),
         ]);
         add(server, "ordered", "Ordered sends over 1,000 keys", "send", 128, &[
             (Liftmq, "--mode ordered"),
@@ -129,9 +124,10 @@ pub fn all() -> Vec<Case> {
         add(server, "async-128", "`send_async` against the peers' batching, 128 B", "send", 128, &[
             (Liftmq, ""),
             (Java, "--mode batch --batch 256 --in-flight 16"),
+            (Java, "--mode batch --batch 1024 --in-flight 8"),
             (Java, "--mode auto-batch --batch 256 --in-flight 8192"),
             (Go, "--mode batch --batch 256 --in-flight 16"),
-            (Rival, "--mode batch --batch 256 --in-flight 16"),
+            (Go, "--mode batch --batch 1024 --in-flight 8"),
             (Bare, "--batch 1024 --in-flight 8"),
         ]);
         add(fresh(1024), "async-1k", "The same, 1 KiB", "send", 1024, &[

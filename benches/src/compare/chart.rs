@@ -5,17 +5,13 @@ use std::fmt::Write;
 use super::cases::Client;
 use super::report::{Outcome, rounded};
 
-const CLIENTS: [(Client, &str); 4] = [
-    (Client::Liftmq, "#d9480f"),
-    (Client::Java, "#4263eb"),
-    (Client::Go, "#0c8599"),
-    (Client::Rival, "#868e96"),
-];
+const CLIENTS: [(Client, &str); 3] =
+    [(Client::Liftmq, "#d9480f"), (Client::Java, "#4263eb"), (Client::Go, "#0c8599")];
 const COLUMNS: [(&str, &str); 2] = [("broker/", "On a real broker"), ("sink/", "Against the sink")];
 const CASES: [&str; 5] = ["async-128", "callers", "ordered", "unbatched", "consume"];
 const COLUMN_WIDTH: usize = 470;
-const LABEL_WIDTH: usize = 140;
-const LONGEST_BAR: f64 = 240.0;
+const LABEL_WIDTH: usize = 50;
+const LONGEST_BAR: f64 = 320.0;
 const BAR_HEIGHT: usize = 17;
 const ROW_HEIGHT: usize = 36 + CLIENTS.len() * BAR_HEIGHT;
 

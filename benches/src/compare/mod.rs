@@ -30,9 +30,6 @@ pub struct Options {
     /// Leaves out these clients.
     #[arg(long, value_enum, value_delimiter = ',')]
     without: Vec<Client>,
-    /// Includes the `rocketmq-client-rust` crate, which `tests/apache/rocketmq fetch-rival` builds.
-    #[arg(long)]
-    rival: bool,
     /// Where `results.md`, `results.json` and `chart.svg` go. Cases that are there and not run now are kept.
     #[arg(long, default_value = "target/compare")]
     out: PathBuf,
@@ -47,9 +44,7 @@ pub fn run(options: &Options) -> Result<()> {
         options.only.is_empty() || options.only.iter().any(|prefix| case.id().starts_with(prefix))
     });
     for mut case in cases {
-        case.entrants.retain(|entrant| {
-            !options.without.contains(&entrant.client) && (options.rival || entrant.client != Client::Rival)
-        });
+        case.entrants.retain(|entrant| !options.without.contains(&entrant.client));
         // The old one goes first: it holds the ports.
         drop(server.take_if(|server| server.kind != case.server));
         let server = match &mut server {

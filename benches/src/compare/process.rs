@@ -22,7 +22,6 @@ impl Process {
             Client::Bare => own("bare"),
             Client::Java => Self::versioned("java-bench", arguments),
             Client::Go => Self::spawn(Command::new(SCRIPT).arg("go-bench").args(arguments)),
-            Client::Rival => Self::spawn(Command::new(SCRIPT).arg("rival-bench").args(arguments)),
         }
     }
 
