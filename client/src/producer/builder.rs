@@ -203,8 +203,8 @@ impl ProducerBuilder {
 
     /// Limits the sends that are accepted and not yet ended. Default: 16,384.
     ///
-    /// One topic, or one chosen queue, takes no more than remains free, so at most half, and the
-    /// chosen queues of one broker at most four fifths: a stuck one leaves room for the others.
+    /// One topic, or one chosen queue, takes no more than remains free, so at most half, and all
+    /// that only one broker can take at most four fifths: a stuck one leaves room for the others.
     pub fn max_pending_messages(mut self, count: usize) -> Self {
         self.tuning.max_pending_messages = count;
         self

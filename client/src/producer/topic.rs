@@ -110,6 +110,15 @@ impl Topic {
         } else if let Some(hash) = message.order_hash.map(i32::from_ne_bytes) {
             (&route.writable[selector::by_hash(hash, route.writable.len())], false)
         } else {
+            let load = &mut self.lanes[ANY].load;
+            if load.messages == 0 {
+                // With one broker, these cannot fail over either. The budget counts on this staying
+                // the same for as long as the lane holds anything.
+                load.broker = match &self.spread.shares[..] {
+                    [only] => Some(only.broker.index),
+                    _ => None,
+                };
+            }
             return Ok(ANY);
         };
 

@@ -12,6 +12,7 @@ behaviour!(
     a_message_larger_than_the_budget_goes_alone,
     senders_wait_for_room_in_turn_and_within_their_deadline,
     a_stuck_broker_leaves_room_for_the_other,
+    the_topics_of_a_stuck_broker_leave_room_for_others,
     a_slow_broker_gets_few_requests_and_still_its_heartbeats,
     a_flood_of_single_sends_is_paced_rather_than_lost,
 );
@@ -89,6 +90,22 @@ async fn a_stuck_broker_leaves_room_for_the_other(cluster: Cluster) {
     let flowing = scene.message("flows").order_key(16);
     let accepted: Vec<_> = (0..50).map(|_| scene.producer.try_send(flowing.clone()).unwrap()).collect();
     receipts(accepted).await;
+    scene.net.broker(BROKER_A).resume();
+    receipts(stuck).await;
+}
+
+async fn the_topics_of_a_stuck_broker_leave_room_for_others(cluster: Cluster) {
+    let scene = Scene::new(cluster, &[BROKER_B], 1, |builder| builder.max_pending_messages(100)).await;
+    let mut doomed = Vec::new();
+    for _ in 0..8 {
+        doomed.push(Message::new(scene.cluster.topic_on(&[BROKER_A], 1).await, "x"));
+        scene.producer.send(doomed.last().unwrap().clone()).await.unwrap();
+    }
+    scene.net.broker(BROKER_A).silence();
+    let stuck: Vec<_> = doomed.iter().flat_map(|message| fill(&scene.producer, message)).collect();
+
+    receipts((0..5).map(|_| scene.producer.try_send(scene.message("flows")).unwrap()).collect::<Vec<_>>())
+        .await;
     scene.net.broker(BROKER_A).resume();
     receipts(stuck).await;
 }
