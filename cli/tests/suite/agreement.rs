@@ -41,6 +41,8 @@ async fn answers_agree_with_mqadmin(cluster: Cluster) {
     let (behind, java) = (cluster.group(), cluster.java());
     liftmq.run(&format!("topic create {topic} -q 2")).await.ok();
     liftmq.run(&format!("group create {behind}")).await.ok();
+    // mqadmin finds a group's brokers through its retry topic, which only a member would create.
+    cluster.put_topic(&format!("%RETRY%{behind}"), &[BROKER_A, BROKER_B], 1).await;
     let member = java.consumer(&group, &topic, json!({ "tags": "us || eu", "trace": true })).await;
     liftmq.feed(&format!("produce {topic} -q broker-a/1 -t eu -k order"), "a\nb\nc").await.ok();
     liftmq.feed(&format!("produce {topic} -q broker-b/0 -t eu -k other"), "d\ne").await.ok();
