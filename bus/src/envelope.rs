@@ -1,0 +1,285 @@
+//! What surrounds every message on the wire.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::{Trace, clock, names};
+
+/// Of everything that the bus stores.
+pub(crate) const VERSION: u32 = 1;
+/// These two leave room within a broker's 4 MiB for the rest of an envelope.
+const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
+const MAX_HEADER_BYTES: usize = 16 * 1024;
+
+/// How a message is delivered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Model {
+    /// To one worker.
+    Job,
+    /// To one node's service, from a call or a send.
+    Request,
+    /// Back to a caller.
+    Reply,
+    /// To one node of each subscribing application.
+    Publication,
+    /// To every node.
+    Broadcast,
+    /// To every listener whose pattern matches.
+    Event,
+}
+
+/// The node that a message comes from, by its own account.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Origin {
+    pub(crate) app: String,
+    pub(crate) node: String,
+    /// New with each start, so that a restarted node gets nothing meant for its predecessor.
+    pub(crate) run: String,
+}
+
+impl Origin {
+    /// Its application's name.
+    pub fn app(&self) -> &str {
+        &self.app
+    }
+
+    /// Its own name.
+    pub fn node(&self) -> &str {
+        &self.node
+    }
+}
+
+/// A message with its type, origin and headers, as an [`Interceptor`](crate::Interceptor) sees it.
+///
+/// ```
+/// let stored = br#"{"v":1,"id":"7f","model":"job","type":"Backup","sent_at":0,
+///     "from":{"app":"api","node":"api-1","run":"c4"},"trace":{"id":"9b"},"body":{"vm":42}}"#;
+/// let envelope = liftmq_bus::Envelope::parse(stored)?;
+/// assert_eq!((envelope.message_type(), envelope.origin().app()), ("Backup", "api"));
+/// assert_eq!(envelope.json(), r#"{"vm":42}"#);
+/// # Ok::<(), liftmq_bus::Error>(())
+/// ```
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Envelope {
+    v: u32,
+    pub(crate) id: String,
+    pub(crate) model: Model,
+    #[serde(rename = "type")]
+    pub(crate) message_type: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) to: Option<String>,
+    pub(crate) from: Origin,
+    pub(crate) sent_at: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) expires_at: Option<u64>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) one_way: bool,
+    /// How often the request has been forwarded.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(crate) hops: u8,
+    pub(crate) trace: Trace,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    headers: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) error: Option<Error>,
+    /// In place of an answer, the node that will give it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) forwarded_to: Option<Origin>,
+    pub(crate) body: Box<RawValue>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+pub(crate) fn to_json(value: &(impl Serialize + ?Sized)) -> Result<Box<RawValue>> {
+    let json = serde_json::value::to_raw_value(value)
+        .map_err(|error| Error::invalid(format!("the message cannot be written as JSON: {error}")))?;
+    match json.get().len() {
+        size if size > MAX_BODY_BYTES => Err(Error::invalid(format!(
+            "the message has {size} bytes as JSON, and the limit is {MAX_BODY_BYTES}"
+        ))),
+        _ => Ok(json),
+    }
+}
+
+/// For the bus's own records, which hold only strings, numbers and JSON.
+pub(crate) fn encode(record: &impl Serialize) -> Bytes {
+    serde_json::to_vec(record).expect("a record's maps have string keys").into()
+}
+
+/// Reads a record whose `v` gives its format, and tells another format from damage.
+pub(crate) fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8], version: fn(&T) -> u32) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        v: u32,
+    }
+    let other = |v| format!("{what} has format version {v}, and this node reads only {VERSION}");
+    let flaw = match serde_json::from_slice(bytes) {
+        Ok(record) if version(&record) == VERSION => return Ok(record),
+        Ok(record) => other(version(&record)),
+        Err(error) => match serde_json::from_slice(bytes) {
+            Ok(Versioned { v }) if v != VERSION => other(v),
+            _ => format!("{what} cannot be read: {error}"),
+        },
+    };
+    Err(Error::new(ErrorKind::Decode, flaw))
+}
+
+impl Envelope {
+    pub(crate) fn new(
+        model: Model,
+        message_type: &str,
+        from: &Origin,
+        body: &(impl Serialize + ?Sized),
+    ) -> Result<Self> {
+        names::check("message type", message_type)?;
+        Ok(Self {
+            v: VERSION,
+            id: names::random_id(),
+            model,
+            message_type: message_type.to_owned(),
+            to: None,
+            from: from.clone(),
+            sent_at: clock::now(),
+            expires_at: None,
+            one_way: false,
+            hops: 0,
+            trace: Trace::outgoing(),
+            headers: BTreeMap::new(),
+            error: None,
+            forwarded_to: None,
+            body: to_json(body)?,
+        })
+    }
+
+    /// A reply to this request, with no body yet.
+    pub(crate) fn reply(&self, from: &Origin) -> Self {
+        Self {
+            id: self.id.clone(),
+            model: Model::Reply,
+            message_type: self.message_type.clone(),
+            to: self.to.clone(),
+            from: from.clone(),
+            sent_at: clock::now(),
+            expires_at: None,
+            trace: self.trace.bare(),
+            headers: BTreeMap::new(),
+            error: None,
+            forwarded_to: None,
+            body: RawValue::NULL.to_owned(),
+            ..*self
+        }
+    }
+
+    pub(crate) fn check_headers(&self) -> Result<()> {
+        let pairs = self.headers.iter().chain(self.trace.pairs());
+        let size = self.trace.id().len() + pairs.map(|(name, value)| name.len() + value.len()).sum::<usize>();
+        if size > MAX_HEADER_BYTES {
+            let text =
+                format!("the headers and the trace have {size} bytes, and the limit is {MAX_HEADER_BYTES}");
+            return Err(Error::invalid(text));
+        }
+        Ok(())
+    }
+
+    /// Reads the body of a stored message, such as a dead letter.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        decode("the envelope", bytes, |envelope: &Self| envelope.v)
+    }
+
+    /// The same in every delivery of a message, and in the reply to a request.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// How it is delivered.
+    pub fn model(&self) -> Model {
+        self.model
+    }
+
+    /// The message's [`NAME`](crate::Message::NAME). A reply has its request's, and an event `event`.
+    pub fn message_type(&self) -> &str {
+        &self.message_type
+    }
+
+    /// The service of a request or a reply, the path of an event, and otherwise the message's type.
+    pub fn target(&self) -> &str {
+        self.to.as_deref().unwrap_or(&self.message_type)
+    }
+
+    /// The sender. A forwarded request keeps its caller.
+    pub fn origin(&self) -> &Origin {
+        &self.from
+    }
+
+    /// When it was sent, by the sender's clock.
+    pub fn sent_at(&self) -> SystemTime {
+        clock::time(self.sent_at)
+    }
+
+    /// When a request's caller stops waiting, by its clock.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires_at.map(clock::time)
+    }
+
+    /// The sender's tracing context.
+    pub fn trace(&self) -> &Trace {
+        &self.trace
+    }
+
+    /// The error that a reply carries in place of a body.
+    pub fn error(&self) -> Option<&Error> {
+        self.error.as_ref()
+    }
+
+    /// A header that an interceptor has set.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.headers.get(name).map(String::as_str)
+    }
+
+    /// Sets a header. Headers and the trace may have 16 KiB together.
+    pub fn set_header(&mut self, name: impl Into<String>, value: impl Into<String>) {
+        self.headers.insert(name.into(), value.into());
+    }
+
+    /// The message as JSON text.
+    pub fn json(&self) -> &str {
+        self.body.get()
+    }
+
+    /// Parses the message.
+    pub fn body<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_str(self.json()).map_err(|error| {
+            let (given, wanted) = (&self.message_type, std::any::type_name::<T>());
+            Error::new(ErrorKind::Decode, format!("the JSON of a {given} is not a {wanted}: {error}"))
+        })
+    }
+
+    /// Replaces the message. Its type's name stays.
+    pub fn set_body(&mut self, body: &(impl Serialize + ?Sized)) -> Result<(), Error> {
+        self.body = to_json(body)?;
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Envelope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Envelope")
+            .field("id", &self.id)
+            .field("model", &self.model)
+            .field("type", &self.message_type)
+            .field("target", &self.target())
+            .field("origin", &self.from)
+            .finish_non_exhaustive()
+    }
+}

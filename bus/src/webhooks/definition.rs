@@ -1,0 +1,139 @@
+//! A webhook as it is asked for, stored, shown and searched for.
+
+use std::fmt;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::DestinationPolicy;
+use super::http::Endpoint;
+use crate::error::{Error, Result};
+use crate::events::pattern::Pattern;
+use crate::{clock, names};
+
+const MAX_SECRET_BYTES: usize = 256;
+const MAX_NAME_BYTES: usize = 256;
+
+/// A webhook to [`create`](super::Webhooks::create).
+#[derive(Clone)]
+#[must_use]
+pub struct NewWebhook {
+    url: String,
+    pattern: String,
+    name: Option<String>,
+    secret: Option<String>,
+}
+
+impl NewWebhook {
+    /// POSTs the events that match `pattern`, as in [`listen`](crate::Bus::listen), to an `http` or
+    /// `https` URL.
+    pub fn new(url: impl Into<String>, pattern: impl Into<String>) -> Self {
+        Self { url: url.into(), pattern: pattern.into(), name: None, secret: None }
+    }
+
+    /// Gives it a name to find it by, which need not be unique.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Has each request signed, so that the receiver can [`verify`](super::verify) it. No call gives the
+    /// secret back.
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        Self { secret: Some(secret.into()), ..self }
+    }
+
+    pub(super) fn checked(self, policy: &DestinationPolicy) -> Result<Definition> {
+        let Self { url, pattern, name, secret } = self;
+        if let Some(address) = Endpoint::parse(&url)?.address().filter(|address| !policy.permits(*address)) {
+            return Err(Error::invalid(format!("the destination policy does not allow {address}")));
+        }
+        Pattern::parse(&pattern)?;
+        for (what, text, limit) in [("name", &name, MAX_NAME_BYTES), ("secret", &secret, MAX_SECRET_BYTES)] {
+            if text.as_ref().is_some_and(|text| !(1..=limit).contains(&text.len())) {
+                return Err(Error::invalid(format!("a webhook's {what} must have 1 to {limit} bytes")));
+            }
+        }
+        Ok(Definition { id: names::random_id(), url, pattern, name, secret, created_at: clock::now() })
+    }
+}
+
+/// A URL often holds a token, so it is left out with the secret.
+impl fmt::Debug for NewWebhook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NewWebhook")
+            .field("name", &self.name)
+            .field("pattern", &self.pattern)
+            .finish_non_exhaustive()
+    }
+}
+
+/// It never changes, so copies of it cannot conflict.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Definition {
+    pub id: String,
+    pub url: String,
+    pub pattern: String,
+    pub name: Option<String>,
+    pub secret: Option<String>,
+    pub created_at: u64,
+}
+
+impl Definition {
+    pub fn describe(&self) -> Webhook {
+        let Self { id, url, pattern, name, secret, created_at } = self.clone();
+        Webhook { id, url, pattern, name, has_secret: secret.is_some(), created_at: clock::time(created_at) }
+    }
+}
+
+/// A webhook that exists.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Webhook {
+    /// The id that the bus gave it.
+    pub id: String,
+    /// Where events go.
+    pub url: String,
+    /// Which events go there.
+    pub pattern: String,
+    /// Its name.
+    pub name: Option<String>,
+    /// Whether its requests are signed.
+    pub has_secret: bool,
+    /// When it was created.
+    pub created_at: SystemTime,
+}
+
+/// Conditions for [`query`](super::Webhooks::query).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Query {
+    name: Option<String>,
+    url_prefix: String,
+    pub(super) path: Option<String>,
+}
+
+impl Query {
+    /// Finds every webhook.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only those with this name.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Only those whose URL starts with this.
+    pub fn url_prefix(self, prefix: impl Into<String>) -> Self {
+        Self { url_prefix: prefix.into(), ..self }
+    }
+
+    /// Only those that an event at this path would go to.
+    pub fn matching(self, path: impl Into<String>) -> Self {
+        Self { path: Some(path.into()), ..self }
+    }
+
+    pub(super) fn admits(&self, webhook: &Webhook) -> bool {
+        (self.name.is_none() || self.name == webhook.name) && webhook.url.starts_with(&self.url_prefix)
+    }
+}

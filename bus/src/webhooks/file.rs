@@ -1,0 +1,48 @@
+//! A node's own copy of the definitions: one sealed record.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use bytes::Bytes;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::names;
+
+const MAX_BYTES: u64 = 64 * 1024 * 1024;
+
+async fn on_file<T: Send + 'static>(
+    verb: &str,
+    path: &Path,
+    act: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
+) -> Result<T> {
+    let owned = path.to_owned();
+    let result = tokio::task::spawn_blocking(|| act(owned)).await.unwrap_or_else(|error| Err(error.into()));
+    result.map_err(|error| Error::new(ErrorKind::Io, format!("cannot {verb} {}: {error}", path.display())))
+}
+
+pub(super) async fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    on_file("read", path, |path| {
+        let mut bytes = Vec::new();
+        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Ok(size) if size as u64 > MAX_BYTES => Err(io::Error::other("it has over 64 MiB")),
+            result => result.map(|_| Some(bytes)),
+        }
+    })
+    .await
+}
+
+/// Leaves the old file or the new one, whenever the process dies.
+pub(super) async fn write(path: &Path, record: Bytes) -> Result<()> {
+    on_file("write", path, move |path| {
+        let draft = path.with_extension(format!("{}.tmp", names::random_id()));
+        let written = File::create_new(&draft).and_then(|mut file| {
+            file.write_all(&record)?;
+            file.sync_all()?;
+            fs::rename(&draft, &path)
+        });
+        written.inspect_err(|_| drop(fs::remove_file(&draft)))
+    })
+    .await
+}

@@ -1,0 +1,141 @@
+//! The cryptography: sealing stored definitions, and signing requests.
+
+use std::time::Duration;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
+use ring::{hkdf, hmac};
+use serde::{Deserialize, Serialize};
+
+use super::table::Changes;
+use crate::clock;
+use crate::envelope::{self, VERSION};
+use crate::error::{Error, ErrorKind, Result};
+
+const MIN_KEY_BYTES: usize = 32;
+const SIGNATURE_PREFIX: &str = "v1,";
+const MAX_SIGNATURE_AGE: Duration = Duration::from_secs(300);
+
+#[derive(Serialize, Deserialize)]
+struct Sealed {
+    v: u32,
+    nonce: String,
+    sealed: String,
+}
+
+/// The first seals, and all open.
+pub(super) struct Keys(Vec<LessSafeKey>);
+
+pub(super) struct Opened {
+    pub changes: Changes,
+    pub is_under_first_key: bool,
+}
+
+impl Keys {
+    /// The keys differ from bus to bus, so that a record cannot be carried from one to another.
+    pub fn new(bus: &str, keys: &[Vec<u8>]) -> Result<Self> {
+        let derive = |key: &Vec<u8>| {
+            if key.len() < MIN_KEY_BYTES {
+                let text =
+                    format!("a webhook key has {} bytes, and needs at least {MIN_KEY_BYTES}", key.len());
+                return Err(Error::invalid(text));
+            }
+            let (secret, info) =
+                (hkdf::Salt::new(hkdf::HKDF_SHA256, b"liftmq-bus webhooks").extract(key), [bus.as_bytes()]);
+            Ok(LessSafeKey::new(
+                secret.expand(&info, &CHACHA20_POLY1305).expect("32 bytes are few enough").into(),
+            ))
+        };
+        keys.iter().map(derive).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn seal(&self, changes: &Changes) -> Bytes {
+        let (nonce, mut text) = (rand::random::<[u8; NONCE_LEN]>(), Vec::from(envelope::encode(changes)));
+        self.0[0]
+            .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut text)
+            .expect("the text is far below the cipher's limit");
+        let [nonce, sealed] = [&nonce[..], &text].map(|bytes| BASE64_STANDARD.encode(bytes));
+        envelope::encode(&Sealed { v: VERSION, nonce, sealed })
+    }
+
+    /// None if the record is well formed, but was altered or sealed under a key that we lack.
+    pub fn open(&self, what: &str, record: &[u8]) -> Result<Option<Opened>> {
+        let Sealed { nonce, sealed, .. } = envelope::decode(what, record, |record: &Sealed| record.v)?;
+        let damaged = || Error::new(ErrorKind::Decode, format!("{what} is damaged"));
+        let [nonce, sealed] = [nonce, sealed].map(|text| BASE64_STANDARD.decode(text).map_err(|_| damaged()));
+        let (nonce, sealed) = (<[u8; NONCE_LEN]>::try_from(nonce?).map_err(|_| damaged())?, sealed?);
+        for (index, key) in self.0.iter().enumerate() {
+            if let Ok(text) =
+                key.open_in_place(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut sealed.clone())
+            {
+                // The parser's own error could quote a secret.
+                let changes = serde_json::from_slice(text).map_err(|_| damaged())?;
+                return Ok(Some(Opened { changes, is_under_first_key: index == 0 }));
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn signed_text(id: &str, timestamp: &str, body: &[u8]) -> Vec<u8> {
+    [id.as_bytes(), b".", timestamp.as_bytes(), b".", body].concat()
+}
+
+pub(super) fn sign(secret: &str, id: &str, timestamp: &str, body: &[u8]) -> String {
+    let tag =
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &signed_text(id, timestamp, body));
+    format!("{SIGNATURE_PREFIX}{}", BASE64_STANDARD.encode(tag))
+}
+
+/// For a receiver: whether a request was signed with `secret`, within 5 minutes of now.
+///
+/// `id`, `timestamp` and `signature` are its headers `webhook-id`, `webhook-timestamp` and
+/// `webhook-signature`.
+pub fn verify(secret: &str, id: &str, timestamp: &str, signature: &str, body: &[u8]) -> bool {
+    let is_recent = |seconds: u64| seconds.abs_diff(clock::now() / 1000) <= MAX_SIGNATURE_AGE.as_secs();
+    let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
+    let tag = signature.strip_prefix(SIGNATURE_PREFIX).and_then(|tag| BASE64_STANDARD.decode(tag).ok());
+    timestamp.parse().is_ok_and(is_recent)
+        && tag.is_some_and(|tag| hmac::verify(&key, &signed_text(id, timestamp, body), &tag).is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_signature_is_the_hmac_that_openssl_gives() {
+        // printf 'd1.1700000000.{}' | openssl dgst -sha256 -hmac secret -binary | base64
+        assert_eq!(
+            sign("secret", "d1", "1700000000", b"{}"),
+            "v1,G77iR07mhxRhj4uXzCbRdU/9tFV0ULbzSFKOaC7ieFc="
+        );
+    }
+
+    #[test]
+    fn a_changed_or_old_request_is_not_verified() {
+        let (now, old) = ((clock::now() / 1000).to_string(), "1700000000");
+        let signature = sign("secret", "d1", &now, b"{}");
+        assert!(verify("secret", "d1", &now, &signature, b"{}"));
+        assert!(!verify("other", "d1", &now, &signature, b"{}"));
+        assert!(!verify("secret", "d2", &now, &signature, b"{}"));
+        assert!(!verify("secret", "d1", &now, &signature, b"[]"));
+        assert!(!verify("secret", "d1", old, &sign("secret", "d1", old, b"{}"), b"{}"));
+    }
+
+    #[test]
+    fn a_record_opens_only_with_its_key_and_on_its_bus() {
+        let keys = |bus, keys: &[u8]| {
+            Keys::new(bus, &keys.iter().map(|byte| vec![*byte; 32]).collect::<Vec<_>>()).unwrap()
+        };
+        let record =
+            keys("bus", &[1]).seal(&Changes { deleted: [("w".to_owned(), 5)].into(), ..Changes::default() });
+        let opened = keys("bus", &[2, 1]).open("it", &record).unwrap().unwrap();
+        assert_eq!((opened.changes.deleted["w"], opened.is_under_first_key), (5, false));
+        assert!(keys("bus", &[2]).open("it", &record).unwrap().is_none());
+        assert!(keys("other", &[1]).open("it", &record).unwrap().is_none());
+        let newer = keys("bus", &[1]).open("it", br#"{"v":2}"#).err().unwrap();
+        assert!(newer.to_string().contains("format version 2"), "{newer}");
+    }
+}

@@ -1,0 +1,153 @@
+//! Starting, shutting down, limits, and the format on the wire.
+
+use std::time::Duration;
+
+use liftmq_bus::{ErrorKind, Trace};
+use liftmq_tests::*;
+use serde_json::{Value, json};
+
+use crate::rig::*;
+use crate::services::holding;
+
+behaviour!(missing_topics_are_named, a_shutdown_finishes_what_it_has_taken);
+behaviour!([mock] bad_settings_are_refused, a_stuck_handler_is_dropped_at_the_deadline, a_node_leaves_no_task_behind, the_envelope_is_as_documented);
+
+const CREATE_TOPIC: i32 = 17;
+
+async fn missing_topics_are_named(cluster: Cluster) {
+    let (rig, net) = (Rig::new(&cluster), cluster.interpose().await);
+    let start = || rig.builder("api", "a").create_topics(false).start();
+    let topics = ["presence", "requests", "replies", "broadcasts", "events"].map(|kind| rig.topic(kind));
+    assert_fails(start().await, ErrorKind::MissingTopic, &topics.join(", "));
+
+    net.on([CREATE_TOPIC]).answer(16);
+    let refused = patient(&net.address(), &rig.name, "api", "a").start().await;
+    assert_fails(refused, ErrorKind::MissingTopic, &format!("{} (cannot create topic", topics.join(", ")));
+
+    for topic in &topics {
+        cluster.put_topic(topic, &[BROKER_B], 2).await;
+    }
+    let bus = start().await.unwrap();
+    assert_fails(bus.produce(&ask("")).await, ErrorKind::MissingTopic, &rig.topic("job--test|Ask"));
+    assert!(cluster.route(&rig.topic("job--test|Ask")).await.is_none());
+
+    // A node that may create topics puts them on the other broker too, and is still heard.
+    let other = rig.node("api", "b").await;
+    assert_eq!(cluster.queues(&topics[1]).await.len(), 3);
+    bus.register(who("vm")).await.unwrap();
+    for _ in 0..6 {
+        assert_eq!(other.call("vm", &ask("")).await.unwrap(), "a");
+    }
+}
+
+async fn bad_settings_are_refused(cluster: Cluster) {
+    let rig = Rig::new(&cluster);
+    let builder = || rig.builder("api", "a");
+    for (builder, text) in [
+        (rig.builder("", "a"), "application name"),
+        (builder().node("a||b"), "node name"),
+        (builder().name("a--b"), "bus name"),
+        (builder().lease(Duration::ZERO), "`lease`"),
+        (builder().call_timeout(Duration::MAX), "`call_timeout`"),
+        (builder().queues(0), "`queues`"),
+        (builder().name_server("no port"), "no port"),
+    ] {
+        assert_fails(builder.start().await, ErrorKind::InvalidInput, text);
+    }
+    let bus = builder().start().await.unwrap();
+    let for_ever = liftmq_bus::Address::any("vm").timeout(Duration::MAX);
+    assert_fails(bus.call(for_ever, &ask("")).await, ErrorKind::InvalidInput, "`timeout`");
+    assert_fails(bus.webhooks(), ErrorKind::InvalidInput, "built without");
+}
+
+async fn a_shutdown_finishes_what_it_has_taken(cluster: Cluster) {
+    let (rig, held, results) = (Rig::new(&cluster), Seen::new(), Seen::new());
+    let (api, host) = tokio::try_join!(
+        rig.builder("api", "api").max_waiting_calls(2).start(),
+        rig.builder("vms", "host").start()
+    )
+    .unwrap();
+    host.register(holding("vm", &held)).await.unwrap();
+    let mut responders = Vec::new();
+    for _ in 0..2 {
+        let results = results.clone();
+        api.call_then("vm", &ask(""), move |result: Result<String, _>| results.push(result));
+        responders.push(held.next().await);
+    }
+    assert_fails(api.call("vm", &ask("")).await, ErrorKind::Full, "max_waiting_calls");
+
+    let finish = async {
+        await_offers(&api, "vm", 0).await;
+        responders.remove(0).reply("finished".into());
+        let result: Result<String, liftmq_bus::Error> = results.next().await;
+        assert_eq!(result.unwrap(), "finished");
+        api.shutdown().await.unwrap();
+        assert_fails(results.next().await, ErrorKind::ShutDown, "");
+        responders.clear();
+    };
+    tokio::join!(host.shutdown(), finish).0.unwrap();
+    host.shutdown().await.unwrap();
+    assert_fails(host.register(who("vm")).await, ErrorKind::ShutDown, "");
+    assert_fails(host.fire("/a", &()).await, ErrorKind::ShutDown, "");
+    assert_fails(host.send("vm", &ask("")).await, ErrorKind::ShutDown, "");
+    assert_fails(host.listen("/a", |_| async {}), ErrorKind::ShutDown, "");
+}
+
+async fn a_stuck_handler_is_dropped_at_the_deadline(cluster: Cluster) {
+    let (rig, held) = (Rig::new(&cluster), Seen::new());
+    let host = rig
+        .builder("vms", "host")
+        .lease(Duration::from_secs(300))
+        .shutdown_timeout(Duration::from_millis(200));
+    let (host, api) = (host.start().await.unwrap(), rig.node("api", "api").await);
+    host.register(holding("vm", &held)).await.unwrap();
+    let (request, stop) = (ask(""), async { (held.next().await, host.shutdown().await) });
+    let (result, (_responder, stopped)) = tokio::join!(api.call("vm", &request), stop);
+    assert_fails(stopped, ErrorKind::Timeout, "1 handlers did not end");
+    assert_fails(result, ErrorKind::NodeDied, "node host");
+}
+
+async fn a_node_leaves_no_task_behind(cluster: Cluster) {
+    let rig = Rig::new(&cluster);
+    on_own_runtime(async move || {
+        for is_dropped in [false, true] {
+            let settings = liftmq_bus::webhooks::WebhookSettings::new([1; 32]);
+            let bus = rig.builder("vms", "a").webhooks(settings).start().await.unwrap();
+            bus.register(who("vm")).await.unwrap();
+            bus.consume(|_: Ask, _| async { Ok(()) }).await.unwrap().detach();
+            bus.listen("**", |_| async {}).unwrap().detach();
+            bus.call("vm", &ask("")).await.unwrap();
+            if is_dropped {
+                drop(bus)
+            } else {
+                bus.shutdown().await.unwrap()
+            }
+            eventually_eq("the tasks", 0, async || alive_tasks()).await;
+        }
+        for millis in [0, 2, 10, 30] {
+            let _ =
+                tokio::time::timeout(Duration::from_millis(millis), rig.builder("vms", "a").start()).await;
+            eventually_eq("the tasks", 0, async || alive_tasks()).await;
+        }
+    })
+    .await;
+}
+
+async fn the_envelope_is_as_documented(cluster: Cluster) {
+    let rig = Rig::new(&cluster);
+    let (bus, job) = (rig.node("api", "a").await, ask("text"));
+    Trace::with_id("t-1").with("user", "ada").scope(bus.produce(&job)).await.unwrap();
+    let stored = &cluster.stored(&rig.topic("job--test|Ask")).await[0];
+    let envelope: Value = serde_json::from_slice(&stored.payload()).unwrap();
+    let expected = json!({
+        "v": 1,
+        "id": stored.property("KEYS"),
+        "model": "job",
+        "type": "test.Ask",
+        "from": { "app": "api", "node": "a", "run": envelope["from"]["run"].as_str().unwrap() },
+        "sent_at": envelope["sent_at"].as_u64().unwrap(),
+        "trace": { "id": "t-1", "fields": { "user": "ada" } },
+        "body": "text",
+    });
+    assert_eq!(envelope, expected);
+}
