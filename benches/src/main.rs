@@ -1,5 +1,5 @@
 use clap::Parser;
-use liftmq_benches::{compare, drive};
+use liftmq_benches::{compare, drive, sink};
 
 /// Compares liftmq with other RocketMQ clients. Start it through `benches/compare`.
 #[derive(Parser)]
@@ -10,6 +10,8 @@ enum Command {
     Liftmq(drive::Load),
     /// Is the bare socket's side of one case.
     Bare(drive::Load),
+    /// Prints a sink's address, and serves until the end of stdin. For profiling one driver.
+    Sink,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -17,5 +19,9 @@ fn main() -> anyhow::Result<()> {
         Command::Run(options) => compare::run(&options),
         Command::Liftmq(load) => drive::serve(&load, drive::Liftmq::start(&load)?),
         Command::Bare(load) => drive::serve(&load, drive::Bare::start(&load)?),
+        Command::Sink => {
+            println!("{}", sink::start()?);
+            Ok(std::io::copy(&mut std::io::stdin(), &mut std::io::sink()).map(drop)?)
+        }
     }
 }

@@ -71,7 +71,9 @@ impl Server {
 
     /// The entrant's topic and, for a consumer on a real broker, how many messages it holds.
     pub fn prepare_topic(&self, case: &Case, entrant: &Entrant) -> Result<(String, Option<u64>)> {
-        let topic = sink::topic(case.work, entrant.queues, case.size);
+        // These consumers stay up between rounds, and must not see each other's messages.
+        let owner = if case.work == "latency" { format!("{:?}", entrant.client) } else { String::new() };
+        let topic = sink::topic(&format!("{}{owner}", case.work), entrant.queues, case.size);
         if self.kind == Kind::Sink {
             return Ok((topic, None));
         }
