@@ -36,6 +36,7 @@ mod name;
 mod observe;
 mod panic;
 mod producer;
+mod properties;
 mod queue;
 
 pub use admin::{Admin, AdminBuilder};

@@ -9,6 +9,7 @@ use smol_str::SmolStr;
 
 use crate::message_id::MessageId;
 use crate::observe::SendWatch;
+use crate::properties::Properties;
 use crate::{Queue, QueueSelector, clock};
 
 const MAX_DELAY_LEVEL: u8 = 18;
@@ -31,11 +32,10 @@ pub struct Message {
     pub(crate) topic: SmolStr,
     pub(crate) body: Bytes,
     /// In wire form, without the id.
-    pub(crate) properties: String,
-    pub(crate) id: Option<MessageId>,
-    /// Java's hash of the order key. As bytes it needs no padding, which keeps a message within
-    /// the 128 bytes that are moved without a call.
-    pub(crate) order_hash: Option<[u8; 4]>,
+    pub(crate) properties: Properties,
+    pub(crate) id: MessageId,
+    /// Java's hash of the order key.
+    pub(crate) order_hash: Option<i32>,
     /// Boxed, because most messages have none and are moved several times.
     pub(crate) options: Option<Box<Options>>,
 }
@@ -72,7 +72,14 @@ impl Message {
     #[inline]
     pub fn new(topic: impl AsRef<str>, body: impl Into<Bytes>) -> Self {
         let (topic, body) = (SmolStr::new(topic), body.into());
-        Self { topic, body, properties: String::new(), id: None, order_hash: None, options: None }
+        Self {
+            topic,
+            body,
+            properties: Properties::EMPTY,
+            id: MessageId::NONE,
+            order_hash: None,
+            options: None,
+        }
     }
 
     /// Sets the one tag that subscriptions filter on.
@@ -112,7 +119,7 @@ impl Message {
     /// `SelectMessageQueueByHash` picks for a `String`, `Integer` or `Long`.
     pub fn order_key<'a>(mut self, key: impl Into<OrderKey<'a>>) -> Self {
         let OrderKey { text, hash } = key.into();
-        self.order_hash = Some(hash.to_ne_bytes());
+        self.order_hash = Some(hash);
         let mut digits = itoa::Buffer::new();
         let text = match &text {
             KeyText::Borrowed(text) => text,
@@ -178,7 +185,7 @@ impl Message {
 
     /// The id, which is set by the first send and kept by later ones.
     pub fn id(&self) -> Option<&str> {
-        self.id.as_ref().map(MessageId::as_str)
+        self.id.is_set().then(|| self.id.as_str())
     }
 
     /// The tag.
@@ -225,11 +232,7 @@ impl Message {
         if properties::has_separator(value) {
             return self.flawed(format!("{what} holds the byte 0x01 or 0x02, which separate properties"));
         }
-        if self.properties.is_empty() {
-            // Room for a tag, a key and a short property, so that those need no second allocation.
-            self.properties = String::with_capacity(56);
-        }
-        properties::set(&mut self.properties, name, value);
+        self.properties.set(name, value);
         self
     }
 
@@ -239,7 +242,7 @@ impl Message {
             return self.flawed("a reply cannot be delayed".to_owned());
         }
         let delays = [key::DELAY_LEVEL, key::TIMER_DELAY_MS, key::TIMER_DELIVER_MS];
-        properties::retain(&mut self.properties, |name| !delays.contains(&name));
+        self.properties.retain(|name| !delays.contains(&name));
         self.options_mut().kind = kind;
         self.with_system(name, "the delay", &value.to_string())
     }
@@ -254,7 +257,7 @@ impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Message")
             .field("topic", &self.topic)
-            .field("id", &self.id)
+            .field("id", &self.id())
             .field("body_len", &self.body.len())
             .field("properties", &properties::iter(self.properties.as_bytes()).collect::<Vec<_>>())
             .finish()

@@ -15,41 +15,71 @@ const DAY_MILLIS: i64 = 24 * 3600 * 1000;
 /// 32 hex digits in Java's layout, but with 80 random bits for its address, pid and process value:
 /// containers often share all three.
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(align(8))]
 pub(crate) struct MessageId([u8; 32]);
 
 struct Source {
-    prefix: [u8; 20],
-    seeded_at: Instant,
-    seeded_millis: u64,
+    /// The digits of all but the last four bytes.
+    prefix: [u8; 24],
     /// Milliseconds into the month, then a 16-bit counter.
     last: u64,
+    /// When the milliseconds in `last` are next brought up to date.
+    current_until: Option<Instant>,
+    /// When the prefix was drawn, and how far into the month that was.
+    seeded: Option<(Instant, u64)>,
+}
+
+thread_local! {
+    static SOURCE: RefCell<Source> =
+        const { RefCell::new(Source { prefix: [0; 24], last: 0, current_until: None, seeded: None }) };
 }
 
 impl Source {
-    fn seed(now: Instant) -> Self {
-        let mut prefix = [0; 20];
-        prefix.chunks_mut(4).for_each(|digits| digits.copy_from_slice(&hex(rand::random())[..4]));
-        Self { prefix, seeded_at: now, seeded_millis: millis_into_month(clock::now_millis()), last: 0 }
+    #[inline(always)]
+    fn next(&mut self, now: Instant, id: &mut [u8; 32]) {
+        self.last += 1;
+        if self.last as u32 == 0 || self.current_until.is_none_or(|until| now >= until) {
+            self.catch_up(now);
+        }
+        id[..24].copy_from_slice(&self.prefix);
+        id[24..].copy_from_slice(&hex(self.last as u32));
+    }
+
+    #[inline(never)]
+    fn catch_up(&mut self, now: Instant) {
+        self.seeded.take_if(|(seeded_at, _)| now - *seeded_at > RESEED_AFTER);
+        let (seeded_at, seeded_millis) = *self.seeded.get_or_insert_with(|| {
+            let random = self.prefix[..20].chunks_mut(4);
+            random.for_each(|digits| digits.copy_from_slice(&hex(rand::random())[..4]));
+            self.last = 0;
+            (now, millis_into_month(clock::now_millis()))
+        });
+        self.last = self.last.max((seeded_millis + (now - seeded_at).as_millis() as u64) << 16);
+        self.prefix[20..].copy_from_slice(&hex((self.last >> 32) as u32)[4..]);
+        self.current_until = Some(now + Duration::from_millis(1));
     }
 }
 
 impl MessageId {
+    /// That of a message which has not been sent.
+    pub const NONE: Self = Self([0; 32]);
+
     #[inline]
+    pub fn is_set(&self) -> bool {
+        self.0[0] != 0
+    }
+
     pub fn generate(now: Instant) -> Self {
-        thread_local!(static SOURCE: RefCell<Source> = RefCell::new(Source::seed(Instant::now())));
-        SOURCE.with_borrow_mut(|source| {
-            let mut elapsed = now.saturating_duration_since(source.seeded_at);
-            if elapsed > RESEED_AFTER {
-                (*source, elapsed) = (Source::seed(now), Duration::ZERO);
-            }
-            let millis = source.seeded_millis + elapsed.as_secs() * 1000 + u64::from(elapsed.subsec_millis());
-            source.last = (source.last + 1).max(millis << 16);
-            let mut id = [0; 32];
-            id[..20].copy_from_slice(&source.prefix);
-            id[20..24].copy_from_slice(&hex((source.last >> 32) as u32)[4..]);
-            id[24..].copy_from_slice(&hex(source.last as u32));
-            Self(id)
-        })
+        *{ Self::NONE }.ensure(now)
+    }
+
+    /// Draws a new id, unless there is one.
+    #[inline(always)]
+    pub fn ensure(&mut self, now: Instant) -> &Self {
+        if !self.is_set() {
+            SOURCE.with_borrow_mut(|source| source.next(now, &mut self.0));
+        }
+        self
     }
 
     #[inline]

@@ -126,11 +126,11 @@ impl<'a> Caller<'a> {
         let started = self.observer.start_timing();
         let panicked = |panic| Verdicts::All(Err(Reject::failure(format!("the handler panicked: {panic}"))));
         self.given.clear();
-        self.given.extend(
-            messages
-                .iter()
-                .map(|message| Received { timed_out: Some(self.timed_out.clone()), ..message.clone() }),
-        );
+        self.given.reserve(messages.len());
+        for message in messages {
+            let (page, timed_out) = (message.page.clone(), Some(self.timed_out.clone()));
+            self.given.push(Received { page, timed_out, ..*message });
+        }
         let mut call = match panic::contain(|| (self.handler.call)(&mut self.given)) {
             Ok(call) => AssertUnwindSafe(call).catch_unwind(),
             Err(panic) => return panicked(panic),

@@ -10,7 +10,6 @@ use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
 use super::page::{Item, Page, Run};
-use crate::message_id::MessageId;
 use crate::{Error, ErrorKind, Message, Queue, clock};
 
 /// A message as a consumer sees it.
@@ -37,14 +36,14 @@ impl Received {
     /// assert_eq!((message.body(), message.tag(), message.reconsume_times()), (&b"paid"[..], Some("eu"), 2));
     /// # Ok::<(), liftmq::Error>(())
     /// ```
-    pub fn new(message: Message) -> Result<Self, Error> {
+    pub fn new(mut message: Message) -> Result<Self, Error> {
         let invalid = |text: String| Error::new(ErrorKind::InvalidMessage, text);
         if let Some(flaw) = message.options.as_ref().and_then(|options| options.flaw.clone()) {
             return Err(invalid(flaw));
         }
         let mut encoded = message.properties.clone();
-        let id = message.id.unwrap_or_else(|| MessageId::generate(tokio::time::Instant::now()));
-        properties::set(&mut encoded, key::UNIQUE_ID, id.as_str());
+        let id = message.id.ensure(tokio::time::Instant::now());
+        encoded.set(key::UNIQUE_ID, id.as_str());
         let now = clock::now_millis();
         let parts = RecordParts {
             topic: message.topic(),

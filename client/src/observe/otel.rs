@@ -111,7 +111,7 @@ impl Injector for Carrier<'_> {
             && !properties::has_separator(name)
             && !properties::has_separator(&value)
         {
-            properties::set(&mut self.0.properties, name, &value);
+            self.0.properties.set(name, &value);
         }
     }
 }

@@ -13,7 +13,6 @@ use super::{Hooks, ProducerStats, TopicMeter, TraceRecord, Tracer};
 use crate::error::Result;
 use crate::instance::Instance;
 use crate::message::Kind;
-use crate::message_id::MessageId;
 use crate::{Message, Receipt, SendError};
 
 pub(crate) struct SendObserver {
@@ -83,7 +82,7 @@ impl SendObserver {
     /// Opens the message's spans and lets the hooks at it. An error is their veto.
     #[inline(never)]
     pub fn begin(&self, message: &mut Message, started: Instant) -> Result<()> {
-        let id = *message.id.get_or_insert_with(|| MessageId::generate(started));
+        let id = *message.id.ensure(started);
         let span = tracing::debug_span!(
             target: "liftmq",
             "send",
@@ -99,7 +98,7 @@ impl SendObserver {
         let given = message.clone();
         let verdict = span.in_scope(|| self.hooks.before(|hook| hook.before_send(message)));
         // A hook may have put a new message in its place.
-        message.id = Some(id);
+        message.id = id;
         if matches!(given.kind(), Kind::Half | Kind::Reply) {
             message.options_mut().kind = given.kind();
         }

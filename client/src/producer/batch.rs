@@ -1,7 +1,6 @@
 //! Accepted messages, and the groups in which they travel.
 
 use std::collections::HashSet;
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -16,13 +15,15 @@ use crate::{Error, ErrorKind, Message};
 
 /// A generous guess at the properties that a batch adds to each message, its id among them.
 const ADDED_PROPERTIES: usize = 112;
-const WARMED_AT_ONCE: usize = 32;
 
 pub(super) struct Entry {
     pub message: Message,
     /// The compressed body. The original stays, to be given back on failure.
     pub packed: Option<Box<Bytes>>,
     pub deadline: Instant,
+    /// What it takes from the byte budget.
+    weight: u32,
+    wire_size: u32,
     /// Which flush waits for it.
     pub epoch: u32,
     pub slot: u16,
@@ -31,9 +32,14 @@ pub(super) struct Entry {
 }
 
 impl Entry {
+    #[inline(always)]
+    pub fn new(message: Message, deadline: Instant) -> Self {
+        Self { message, packed: None, deadline, weight: 0, wire_size: 0, epoch: 0, slot: 0, doomed: false }
+    }
+
     #[inline]
     pub fn id(&self) -> &MessageId {
-        self.message.id.as_ref().expect("a message is stamped before it is accepted")
+        &self.message.id
     }
 
     #[inline]
@@ -41,16 +47,23 @@ impl Entry {
         self.packed.as_deref().unwrap_or(&self.message.body)
     }
 
-    #[inline]
-    pub fn wire_size(&self) -> usize {
-        OVERHEAD + self.wire_body().len() + self.message.properties.len() + ADDED_PROPERTIES
+    /// Notes its sizes, once they are final and known to be within the limits.
+    #[inline(always)]
+    pub fn measure(&mut self) {
+        let (body, properties) = (self.message.body.len(), self.message.properties.len());
+        let packed = self.packed.as_ref().map(|packed| packed.len());
+        self.weight = (size_of::<Self>() + body + packed.unwrap_or(0) + properties) as u32;
+        self.wire_size = (OVERHEAD + packed.unwrap_or(body) + properties + ADDED_PROPERTIES) as u32;
     }
 
-    /// What it takes from the byte budget.
+    #[inline]
+    pub fn wire_size(&self) -> usize {
+        self.wire_size as usize
+    }
+
     #[inline]
     pub fn weight(&self) -> usize {
-        let packed = self.packed.as_ref().map_or(0, |packed| packed.len());
-        size_of::<Self>() + self.message.body.len() + packed + self.message.properties.len()
+        self.weight as usize
     }
 }
 
@@ -133,29 +146,16 @@ impl Batch {
     }
 
     #[inline(always)]
-    pub fn push(&mut self, mut entry: Entry) -> Ticket {
-        entry.slot = self.slots_used;
+    pub fn push(&mut self, entry: Entry) -> Ticket {
+        let slot = self.slots_used;
         self.slots_used += 1;
         self.wire_size += entry.wire_size();
         self.earliest = self.earliest.min(entry.deadline);
         self.latest = self.latest.max(entry.deadline);
-        let ticket = Ticket::new(&self.board, entry.slot);
+        let ticket = Ticket::new(&self.board, slot);
         self.entries.push(entry);
-        if self.entries.len() % WARMED_AT_ONCE == 2 {
-            self.warm_up();
-        }
+        self.entries.last_mut().expect("it was just pushed").slot = slot;
         ticket
-    }
-
-    /// Brings the next entries' memory into this core's cache in one sweep. Each sender would
-    /// otherwise wait for its own miss, at the outbox's unlock.
-    #[inline(never)]
-    fn warm_up(&mut self) {
-        self.entries
-            .spare_capacity_mut()
-            .iter_mut()
-            .take(WARMED_AT_ONCE)
-            .for_each(|spare| *spare = MaybeUninit::zeroed());
     }
 
     /// Moves the first `count` members into a batch of their own, with the same history.

@@ -89,8 +89,8 @@ impl ProducerBuilder {
             compression_threshold: 4096,
             max_body_size: 4 * MEBIBYTE,
             batching: true,
-            max_batch_messages: 512,
-            max_batch_bytes: MEBIBYTE / 2,
+            max_batch_messages: 1024,
+            max_batch_bytes: MEBIBYTE / 4,
             max_pending_messages: 16_384,
             max_pending_bytes: 32 * MEBIBYTE,
             auto_create_queues: 4,
@@ -189,13 +189,13 @@ impl ProducerBuilder {
         self
     }
 
-    /// Limits the messages in one request. Default: 512. At most 32,767.
+    /// Limits the messages in one request. Default: 1,024. At most 32,767.
     pub fn max_batch_messages(mut self, count: usize) -> Self {
         self.tuning.max_batch_messages = count;
         self
     }
 
-    /// Limits a batch's size; a larger message goes alone. Default: 512 KiB. At most 4 MiB.
+    /// Limits a batch's size; a larger message goes alone. Default: 256 KiB. At most 4 MiB.
     pub fn max_batch_bytes(mut self, bytes: usize) -> Self {
         self.tuning.max_batch_bytes = bytes;
         self

@@ -1,5 +1,6 @@
 //! The sender's side: check and stamp a message once, then get it into the outbox.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,14 +13,15 @@ use super::outbox::{Outbox, Refusal, Terms};
 use super::service::Producer;
 use super::topic::{Choice, Unplaced};
 use super::{Delivery, SendError, selector};
-use crate::message_id::MessageId;
 use crate::{Error, ErrorKind, Message, clock};
 
 /// Of the broker's 32,767 bytes, this leaves room for what it and we add on the way, retries
 /// included. A 4.9 broker that a batch takes past its limit stops showing new messages on every topic.
 const MAX_PROPERTIES_SIZE: usize = 30 * 1024;
+const BYTES_PER_OPERATION: usize = 2048;
 
 /// A message that did not get in at once.
+#[allow(clippy::large_enum_variant, reason = "it is always boxed")]
 pub(super) enum Refused {
     Failed(SendError),
     Waiting(Waiting),
@@ -51,23 +53,39 @@ pub(super) fn no_room(kind: ErrorKind) -> Error {
     Error::new(kind, text)
 }
 
+/// Whether this send counts against the task's share of its thread. Giving the thread up costs
+/// system calls, so it takes several small sends to count as one of tokio's operations.
+#[inline]
+pub(super) fn uses_up_a_turn(message: &Message) -> bool {
+    thread_local!(static WORK: Cell<usize> = const { Cell::new(0) });
+    let work = WORK.get() + message.body.len().max(BYTES_PER_OPERATION / 4);
+    WORK.set(if work < BYTES_PER_OPERATION { work } else { 0 });
+    work >= BYTES_PER_OPERATION
+}
+
 impl Producer {
     pub fn offer(&self, message: Message) -> Result<Delivery, Box<Refused>> {
         let now = Instant::now();
-        let entry = self.prepare(message, now)?;
-        self.admit(
-            entry,
-            None,
-            Terms { now, choice: None, has_turn: false, may_batch: self.config.tuning.batching },
-        )
+        let mut entry = Entry::new(message, now);
+        if let Err(error) = self.prepare(&mut entry, now) {
+            return Err(Refused::failed(entry.message, error));
+        }
+        let may_batch = self.config.tuning.batching;
+        self.admit(entry, None, Terms { now, choice: None, has_turn: false, may_batch })
     }
 
     /// Accepts messages in order. As many as fit get in under one lock, and so into the same batches.
     pub async fn accept_all(&self, messages: Vec<Message>) -> Vec<Result<Delivery, SendError>> {
         let now = Instant::now();
         let terms = Terms { now, choice: None, has_turn: false, may_batch: true };
-        let prepared: Vec<_> = messages.into_iter().map(|message| self.prepare(message, now)).collect();
-        let mut rest = std::collections::VecDeque::from(prepared);
+        let prepare = |message| {
+            let mut entry = Entry::new(message, now);
+            match self.prepare(&mut entry, now) {
+                Ok(()) => Ok(entry),
+                Err(error) => Err(Refused::failed(entry.message, error)),
+            }
+        };
+        let mut rest: std::collections::VecDeque<_> = messages.into_iter().map(prepare).collect();
         let mut results = Vec::with_capacity(rest.len());
         while !rest.is_empty() {
             if let Some(entry) = self.accept_while_room(&mut rest, &mut results, terms) {
@@ -140,35 +158,35 @@ impl Producer {
         }
     }
 
+    /// In place, because copying a value that was just written stalls the processor.
     #[inline(always)]
-    fn prepare(&self, mut message: Message, now: Instant) -> Result<Entry, Box<Refused>> {
-        if self.observer.wants_messages()
-            && let Err(veto) = self.observer.begin(&mut message, now)
-        {
-            return Err(Refused::failed(message, veto));
+    fn prepare(&self, entry: &mut Entry, now: Instant) -> Result<(), Error> {
+        let message = &mut entry.message;
+        if self.observer.wants_messages() {
+            self.observer.begin(message, now)?;
         }
         let tuning = &self.config.tuning;
-        let is_flawed = message.options.as_ref().is_some_and(|options| options.flaw.is_some());
         let body_len = message.body.len();
-        if is_flawed
-            || body_len == 0
-            || body_len > tuning.max_body_size
-            || message.properties.len() > MAX_PROPERTIES_SIZE
+        if body_len == 0 || body_len > tuning.max_body_size || message.properties.len() > MAX_PROPERTIES_SIZE
         {
-            let error = self.describe_flaw(&message);
-            return Err(Refused::failed(message, error));
+            return Err(self.describe_flaw(message));
         }
-        if message.id.is_none() {
-            message.id = Some(MessageId::generate(now));
+        let timeout = match &mut message.options {
+            None => tuning.timeout,
+            Some(options) if options.flaw.is_some() => return Err(self.describe_flaw(message)),
+            Some(options) => {
+                options.timeout.unwrap_or(tuning.timeout).saturating_sub(std::mem::take(&mut options.waited))
+            }
+        };
+        message.id.ensure(now);
+        if body_len >= tuning.compression_threshold
+            && let Some(codec) = tuning.codec
+        {
+            entry.packed = compress(codec, &message.body);
         }
-        let codec = tuning.codec.filter(|_| body_len >= tuning.compression_threshold);
-        let packed = codec.and_then(|codec| compress(codec, &message.body));
-        let waited = message
-            .options
-            .as_mut()
-            .map_or_else(Default::default, |options| std::mem::take(&mut options.waited));
-        let deadline = clock::after(now, self.timeout_of(&message).saturating_sub(waited));
-        Ok(Entry { message, packed, deadline, epoch: 0, slot: 0, doomed: false })
+        entry.deadline = clock::after(now, timeout);
+        entry.measure();
+        Ok(())
     }
 
     #[inline]
@@ -203,9 +221,9 @@ impl Producer {
         let mut outbox = self.outbox.lock();
         match outbox.accept(&mut entry, Terms { choice: choice.as_ref(), ..terms }) {
             Ok(batch) => {
-                let delivery = Delivery { id: *entry.id(), ticket: batch.push(entry) };
+                let (id, ticket) = (*entry.id(), batch.push(entry));
                 self.unlock(outbox);
-                Ok(delivery)
+                Ok(Delivery { id, ticket })
             }
             Err(refusal) => {
                 self.unlock(outbox);

@@ -4,6 +4,7 @@
 mod batch;
 mod board;
 mod budget;
+mod buffers;
 mod builder;
 mod callback;
 mod dispatch;
@@ -94,7 +95,9 @@ impl DefaultProducer {
     pub async fn send_async(&self, message: Message) -> Result<Delivery, SendError> {
         let Some(producer) = self.0.lifecycle.started() else { return Err(self.refuse(message)) };
         // A loop of sends that never has to wait would otherwise starve the task that writes them.
-        tokio::task::coop::consume_budget().await;
+        if intake::uses_up_a_turn(&message) {
+            tokio::task::coop::consume_budget().await;
+        }
         match producer.offer(message) {
             Ok(delivery) => Ok(delivery),
             Err(refused) => {

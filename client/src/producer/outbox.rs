@@ -79,7 +79,7 @@ impl Outbox {
         if !self.is_open {
             return Err(Refusal::Closed);
         }
-        let name = &entry.message.topic;
+        let name = entry.message.topic.as_str();
         let Some(topic) = self.topics.get_mut(name) else { return Err(Refusal::NewTopic) };
         topic.is_used = true;
         let index =

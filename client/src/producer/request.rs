@@ -10,6 +10,7 @@ use liftmq_remoting::protocol::{FieldValue, Fields, Header, names, sys_flag, ver
 use liftmq_remoting::transport::{Priority, Request};
 
 use super::batch::{Batch, Entry};
+use super::buffers::Buffers;
 use super::builder::Config;
 use crate::Queue;
 use crate::message::Kind;
@@ -79,7 +80,7 @@ impl Envelope {
                 && first.kind() == Kind::Plain)
     }
 
-    pub fn request(&self, batch: &Batch, config: &Config, born_millis: i64) -> Request {
+    pub fn request(&self, batch: &Batch, config: &Config, born_millis: i64, buffers: &Buffers) -> Request {
         let first = &batch.entries[0];
         let is_batch = self.is_batch_frame(batch);
         let kind = first.message.kind();
@@ -111,7 +112,7 @@ impl Envelope {
                 );
                 fields.push("i", &only_key);
             }
-            self.batch_body(batch)
+            self.batch_body(batch, buffers)
         } else {
             first.message.get_flag().push_to("h", fields);
             let mut tail = Cow::from(&self.topic.properties_tail);
@@ -125,7 +126,7 @@ impl Envelope {
         Request { header, body, priority: Priority::Bulk }
     }
 
-    fn batch_body(&self, batch: &Batch) -> Vec<bytes::Bytes> {
+    fn batch_body(&self, batch: &Batch, buffers: &Buffers) -> Vec<bytes::Bytes> {
         let tail = [&self.topic.properties_tail, self.stamp.as_deref().unwrap_or_default()].concat();
         let added = OVERHEAD + ID_PREFIX.len() + size_of::<MessageId>() + tail.len();
         let copied = |entry: &Entry| {
@@ -133,11 +134,11 @@ impl Envelope {
                 + entry.message.properties.len()
                 + Some(entry.wire_body().len()).filter(|len| *len < COPY_LIMIT).unwrap_or(0)
         };
-        let mut writer = BatchWriter::with_capacity(batch.entries.iter().map(copied).sum());
+        let mut writer = BatchWriter::in_buffer(buffers.take(batch.entries.iter().map(copied).sum()));
         for entry in &batch.entries {
             writer.push(entry.message.get_flag(), entry.wire_body(), properties_of(entry, &tail));
         }
-        writer.finish()
+        writer.finish_with(|buffer| buffers.lend(buffer))
     }
 }
 

@@ -72,10 +72,7 @@ pub struct Hash;
 
 impl QueueSelector for Hash {
     fn select(&self, queues: &[Queue], message: &Message) -> Option<usize> {
-        let hash = message
-            .order_hash
-            .map(i32::from_ne_bytes)
-            .or_else(|| message.get_keys().next().map(java::string_hash))?;
+        let hash = message.order_hash.or_else(|| message.get_keys().next().map(java::string_hash))?;
         (!queues.is_empty()).then(|| by_hash(hash, queues.len()))
     }
 }

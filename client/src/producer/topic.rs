@@ -41,6 +41,8 @@ pub(super) struct Topic {
     /// Cleared by each sweep for idle topics, and set by each send.
     pub is_used: bool,
     queues: FxHashMap<Queue, QueueLanes>,
+    /// By position among the route's writable queues, so that an order key needs no look-up by name.
+    ordered_lanes: Vec<Option<usize>>,
 }
 
 struct QueueLanes {
@@ -61,6 +63,7 @@ impl Topic {
             key_in_header: KeyInHeader::SinglesOnly,
             is_used: true,
             queues: FxHashMap::default(),
+            ordered_lanes: Vec::new(),
         })
     }
 
@@ -73,6 +76,7 @@ impl Topic {
     /// Adopts a route's queues. Messages take them only once `route` is set too.
     pub fn link(&mut self, route: &Route) {
         self.spread = Spread::new(&route.writable, rand::random::<u32>() as usize);
+        self.ordered_lanes = vec![None; route.writable.len()];
         self.queues.values_mut().for_each(|lanes| lanes.writable = None);
         for queue in &route.writable {
             let lanes =
@@ -107,8 +111,15 @@ impl Topic {
             (&choice.queue, choice.may_fail_over)
         } else if let Some(selector) = selector::for_message(message, &config.tuning) {
             return Err(Unplaced::NeedsSelector(selector.clone(), route.clone()));
-        } else if let Some(hash) = message.order_hash.map(i32::from_ne_bytes) {
-            (&route.writable[selector::by_hash(hash, route.writable.len())], false)
+        } else if let Some(hash) = message.order_hash {
+            let position = selector::by_hash(hash, route.writable.len());
+            if let Some(Some(lane)) = self.ordered_lanes.get(position) {
+                return Ok(*lane);
+            }
+            let route = route.clone();
+            let lane = self.lane_for(&route.writable[position], Tie::Ordered, route.writable.len())?;
+            self.ordered_lanes[position] = Some(lane);
+            return Ok(lane);
         } else {
             let load = &mut self.lanes[ANY].load;
             if load.messages == 0 {
@@ -127,11 +138,13 @@ impl Topic {
             (None, false) => Tie::Pinned,
             (None, true) => Tie::Preferred,
         };
+        self.lane_for(queue, tie, route.writable.len())
+    }
+
+    #[inline(never)]
+    fn lane_for(&mut self, queue: &Queue, tie: Tie, writable: usize) -> Result<usize, Unplaced> {
         let Some(QueueLanes { writable: Some(linked), by_tie }) = self.queues.get_mut(queue) else {
-            return Err(no_route(format!(
-                "{queue} is not among its {} writable queues",
-                route.writable.len()
-            )));
+            return Err(no_route(format!("{queue} is not among its {writable} writable queues")));
         };
         Ok(*by_tie[tie as usize].get_or_insert_with(|| {
             self.lanes.push(Lane::new(Target::Queue(linked.clone(), tie)));

@@ -23,7 +23,12 @@ pub struct BatchWriter {
 impl BatchWriter {
     /// `copied_bytes` is the expected size without the bodies of [`COPY_LIMIT`] or more.
     pub fn with_capacity(copied_bytes: usize) -> Self {
-        Self { copied: Vec::with_capacity(copied_bytes), referenced: Vec::new() }
+        Self::in_buffer(Vec::with_capacity(copied_bytes))
+    }
+
+    /// Copies into `buffer`, which is empty.
+    pub fn in_buffer(buffer: Vec<u8>) -> Self {
+        Self { copied: buffer, referenced: Vec::new() }
     }
 
     /// Appends a message whose encoded properties are the given pieces, joined. Always inlined, so
@@ -31,10 +36,12 @@ impl BatchWriter {
     #[inline(always)]
     pub fn push<const N: usize>(&mut self, flag: i32, body: &Bytes, properties: [&[u8]; N]) {
         let properties_len: usize = properties.iter().map(|piece| piece.len()).sum();
-        self.copied.extend_from_slice(&((OVERHEAD + body.len() + properties_len) as u32).to_be_bytes());
-        self.copied.extend_from_slice(&[0; 8]);
-        self.copied.extend_from_slice(&flag.to_be_bytes());
-        self.copied.extend_from_slice(&(body.len() as u32).to_be_bytes());
+        // The magic code and the checksum, between size and flag, are not read.
+        let mut head = [0; 20];
+        head[..4].copy_from_slice(&((OVERHEAD + body.len() + properties_len) as u32).to_be_bytes());
+        head[12..16].copy_from_slice(&flag.to_be_bytes());
+        head[16..].copy_from_slice(&(body.len() as u32).to_be_bytes());
+        self.copied.extend_from_slice(&head);
         if body.len() < COPY_LIMIT {
             self.copied.extend_from_slice(body);
         } else {
@@ -49,7 +56,12 @@ impl BatchWriter {
     }
 
     pub fn finish(self) -> Vec<Bytes> {
-        let (mut copied, mut taken) = (Bytes::from(self.copied), 0);
+        self.finish_with(Bytes::from)
+    }
+
+    /// Like [`finish`](Self::finish), for a caller that wants its buffer back afterwards.
+    pub fn finish_with(self, freeze: impl FnOnce(Vec<u8>) -> Bytes) -> Vec<Bytes> {
+        let (mut copied, mut taken) = (freeze(self.copied), 0);
         let mut segments = Vec::with_capacity(2 * self.referenced.len() + 1);
         for (at, body) in self.referenced {
             segments.extend([copied.split_to(at - std::mem::replace(&mut taken, at)), body]);

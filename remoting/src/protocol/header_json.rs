@@ -69,8 +69,7 @@ struct Read<'a> {
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Result<Header, DecodeError> {
-    let text = str::from_utf8(bytes).map_err(invalid)?;
-    header_scan::scan(text).map_or_else(|| parse(text), Ok)
+    header_scan::scan(bytes).map_or_else(|| parse(str::from_utf8(bytes).map_err(invalid)?), Ok)
 }
 
 fn invalid(error: impl fmt::Display) -> DecodeError {

@@ -1,4 +1,4 @@
-//! A short cut through the JSON header as brokers write it: flat, with no spaces and no escapes.
+//! A short cut through the JSON header as brokers write it: flat ASCII, with no spaces and no escapes.
 //!
 //! Every reply of a 5.x broker has one, and a general parser takes three times as long over it.
 //! Whatever else comes is left to that parser.
@@ -6,12 +6,13 @@
 use super::header_json::language_code;
 use super::{Encoding, Fields, Header};
 
-pub(super) fn scan(text: &str) -> Option<Header> {
+pub(super) fn scan(text: &[u8]) -> Option<Header> {
     // One pass, which vectorises, rules out everything that a string could not hold as it stands.
-    if text.bytes().fold(false, |found, byte| found | (byte == b'\\') | (byte < b' ')) {
+    let is_odd = |byte: u8| u8::from(byte == b'\\') | u8::from(byte.cast_signed() < b' '.cast_signed());
+    if text.iter().fold(0, |found, byte| found | is_odd(*byte)) != 0 {
         return None;
     }
-    let mut rest = Rest(text.as_bytes());
+    let mut rest = Rest(text);
     let mut header =
         Header { encoding: Encoding::Json, language: language_code(None), version: 0, ..Header::new(0) };
     let mut has_code = false;
@@ -33,6 +34,20 @@ pub(super) fn scan(text: &str) -> Option<Header> {
         Some(())
     })?;
     (has_code && rest.0.is_empty()).then_some(header)
+}
+
+/// Most strings are short, and a search of their first two words needs no call.
+#[inline(always)]
+fn find_quote(text: &[u8]) -> Option<usize> {
+    const EACH_BYTE: u64 = 0x0101_0101_0101_0101;
+    for (index, word) in text.as_chunks().0.iter().take(2).enumerate() {
+        let zero_at_quotes = u64::from_le_bytes(*word) ^ (EACH_BYTE * u64::from(b'"'));
+        let found = zero_at_quotes.wrapping_sub(EACH_BYTE) & !zero_at_quotes & (EACH_BYTE << 7);
+        if found != 0 {
+            return Some(index * 8 + found.trailing_zeros() as usize / 8);
+        }
+    }
+    memchr::memchr(b'"', text)
 }
 
 struct Rest<'a>(&'a [u8]);
@@ -59,24 +74,23 @@ impl<'a> Rest<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn string(&mut self) -> Option<&'a [u8]> {
         self.skip(b'"')?;
-        let (string, rest) = self.0.split_at(memchr::memchr(b'"', self.0)?);
+        let (string, rest) = self.0.split_at(find_quote(self.0)?);
         self.0 = &rest[1..];
         Some(string)
     }
 
     #[inline]
     fn integer(&mut self) -> Option<i32> {
-        let (digits, rest) = self.0.split_at(self.0.iter().position(|byte| !byte.is_ascii_digit())?);
-        self.0 = rest;
-        match digits {
-            [] | [b'0', _, ..] => None,
-            _ => digits
-                .iter()
-                .try_fold(0_i32, |value, digit| value.checked_mul(10)?.checked_add((digit - b'0').into())),
+        let (mut value, mut digits) = (0_u64, 0);
+        while let Some(digit @ b'0'..=b'9') = self.0.get(digits).filter(|_| digits < 11) {
+            (value, digits) = (value * 10 + u64::from(digit - b'0'), digits + 1);
         }
+        let is_json = digits == 1 || (digits > 1 && self.0[0] != b'0');
+        self.0 = &self.0[digits..];
+        value.try_into().ok().filter(|_| is_json)
     }
 }
 
@@ -85,15 +99,16 @@ mod tests {
     use super::super::header_json::parse;
     use super::*;
 
-    const REPLY: &str = r#"{"code":10,"extFields":{"queueId":"0","msgId":"7F,8F","":"é"},"flag":1,"language":"GO","opaque":4711,"remark":"late","serializeTypeCurrentRPC":"JSON","version":513}"#;
+    const REPLY: &str = r#"{"code":10,"extFields":{"queueId":"0","msgId":"7F,8F","":"e"},"flag":1,"language":"GO","opaque":4711,"remark":"late","serializeTypeCurrentRPC":"JSON","version":513}"#;
 
     #[test]
     fn whatever_it_reads_the_general_parser_reads_alike() {
-        assert_eq!(scan(REPLY), Some(parse(REPLY).unwrap()));
+        assert_eq!(scan(REPLY.as_bytes()), Some(parse(REPLY).unwrap()));
         for (at, original) in REPLY.char_indices() {
-            for replacement in ["", "\"", "\\", "0", "-", ",", ":", "{", "}", " ", "\n", "x", "99999999999"] {
+            for replacement in ["", "\"", "\\", "0", "-", ",", ":", "{", "}", " ", "\n", "é", "99999999999"]
+            {
                 let changed = [&REPLY[..at], replacement, &REPLY[at + original.len_utf8()..]].concat();
-                if let Some(header) = scan(&changed) {
+                if let Some(header) = scan(changed.as_bytes()) {
                     assert_eq!(Ok(header), parse(&changed), "{changed}");
                 }
             }

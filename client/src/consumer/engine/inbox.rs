@@ -85,9 +85,9 @@ impl Inbox {
         }
     }
 
-    /// Moves up to `most` messages of one queue into `out`.
+    /// Gives `out` up to `most` messages of one queue.
     #[inline]
-    pub fn claim(&mut self, most: usize, out: &mut impl Extend<Received>) -> Claim {
+    pub fn claim(&mut self, most: usize, mut out: impl FnMut(Received)) -> Claim {
         if self.is_closed {
             return Claim::Closed;
         }
@@ -114,7 +114,9 @@ impl Inbox {
                 continue;
             }
             let (before, count) = (track.waiting.len(), most.min(track.waiting.len()));
-            out.extend(std::iter::from_fn(|| track.waiting.pop_front()).take(count));
+            for _ in 0..count {
+                out(track.waiting.pop_front().expect("it was counted"));
+            }
             track.running += 1;
             if before > PREFETCH / 2 && track.waiting.len() <= PREFETCH / 2 {
                 track.wake.notify_one();

@@ -158,13 +158,12 @@ impl Stream for PullConsumer {
         // A loop over a full inbox would otherwise starve the tasks that fetch and commit.
         let progress = ready!(tokio::task::coop::poll_proceed(cx));
         loop {
-            let (mut inbox, mut next) = (engine.inbox.lock(), pulled::Slot(None));
-            match inbox.claim(1, &mut next) {
+            let (mut inbox, mut next) = (engine.inbox.lock(), None);
+            match inbox.claim(1, |message| next = Some(message)) {
                 Claim::Taken(track) => {
                     progress.made_progress();
                     drop(inbox);
-                    if let Some(pulled) =
-                        next.0.and_then(|message| Pulled::new(message, engine.clone(), track))
+                    if let Some(pulled) = next.and_then(|message| Pulled::new(message, engine.clone(), track))
                     {
                         return Poll::Ready(Some(pulled));
                     }

@@ -67,12 +67,3 @@ impl fmt::Debug for Pulled {
         self.message.fmt(f)
     }
 }
-
-/// Takes one claimed message without allocating.
-pub(super) struct Slot(pub Option<Received>);
-
-impl Extend<Received> for Slot {
-    fn extend<I: IntoIterator<Item = Received>>(&mut self, messages: I) {
-        self.0 = messages.into_iter().next();
-    }
-}

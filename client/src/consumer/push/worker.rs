@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 use crate::consumer::engine::{Claim, Engine};
 use crate::consumer::handler::{Caller, Verdicts};
 
-const CALLS_PER_TURN: u32 = 128;
+const CALLS_PER_TURN: u32 = 256;
 
 pub(super) fn spawn(engine: &Arc<Engine>) -> JoinSet<()> {
     (0..engine.group.options().concurrency).map(|_| work(engine.clone())).collect()
@@ -35,7 +35,8 @@ async fn work(engine: Arc<Engine>) {
             inbox.is_waking &= !std::mem::take(&mut was_woken);
             // Handlers that never wait would starve the tasks that fetch and commit. The turn is given
             // up between calls, when this worker holds nothing that a commit has to wait for.
-            (calls_in_a_row < CALLS_PER_TURN).then(|| inbox.claim(handler.batch_size, &mut messages))
+            (calls_in_a_row < CALLS_PER_TURN)
+                .then(|| inbox.claim(handler.batch_size, |message| messages.push(message)))
         };
         let Some(claim) = claim else {
             calls_in_a_row = 0;
@@ -52,7 +53,8 @@ async fn work(engine: Arc<Engine>) {
                 wake.notified().await;
                 (was_woken, calls_in_a_row) = (true, 0);
             }
-            Claim::Closed => return,
+            // Other workers may have been about to wait as the inbox closed.
+            Claim::Closed => return wake.notify_one(),
         }
     }
 }

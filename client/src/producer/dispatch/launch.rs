@@ -131,7 +131,7 @@ impl Dispatcher {
         let (producer, id) = (&self.producer, self.next_attempt);
         self.next_attempt += 1;
         let born = now_millis - now.saturating_duration_since(attempt.batch.created).as_millis() as i64;
-        let mut request = attempt.envelope.request(&attempt.batch, &producer.config, born);
+        let mut request = attempt.envelope.request(&attempt.batch, &producer.config, born, &self.buffers);
         let signals = producer.signals.clone();
         let reply = move |result| drop(signals.send(Signal::Reply(id, result)));
 

@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::batch::Batch;
+use super::buffers::Buffers;
 use super::link::Links;
 use super::outbox::LaneId;
 use super::request::Envelope;
@@ -61,6 +62,7 @@ pub(super) struct Dispatcher {
     attempts: FxHashMap<u64, Box<Attempt>>,
     next_attempt: u64,
     links: Links,
+    buffers: Buffers,
     successes: Vec<settle::Success>,
     /// Replies to several messages at once, since the last turn.
     stored_batches: usize,
@@ -78,6 +80,7 @@ impl Dispatcher {
             attempts: FxHashMap::default(),
             next_attempt: 0,
             links: Links::default(),
+            buffers: Buffers::default(),
             successes: Vec::new(),
             stored_batches: 0,
             leaving: Vec::new(),
@@ -131,6 +134,7 @@ impl Dispatcher {
             if now >= next_sweep {
                 next_sweep = now + IDLE_SWEEP;
                 self.forget_idle_topics();
+                self.buffers = Buffers::default();
             }
             let due = self.launch(now);
             producer.observer.report_failures();

@@ -18,7 +18,6 @@ use super::{DefaultProducer, Outcome, Receipt, SendError};
 use crate::Message;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Kind;
-use crate::message_id::MessageId;
 use crate::observe::{Subject, TraceRecord};
 
 /// A checker's answer about a transaction that was left undecided.
@@ -82,8 +81,7 @@ impl DefaultProducer {
         if let Some(error) = refusal {
             return Err(SendError::not_stored(message, error));
         }
-        let claim =
-            Claim::new(message.id.get_or_insert_with(|| MessageId::generate(Instant::now())).as_str());
+        let claim = Claim::new(message.id.ensure(Instant::now()).as_str());
         let plain = message.clone();
         message.options_mut().kind = Kind::Half;
         let receipt = match self.send(message).await {
