@@ -1,16 +1,7 @@
 use liftmq_remoting::protocol::DecodeError;
 use liftmq_remoting::protocol::compression::Codec;
 
-use crate::hex;
-
-pub const CODECS: [Codec; 3] = [Codec::Zlib, Codec::Lz4, Codec::Zstd];
-
-/// [`text`] from the compressors of the 5.5.0 Java client, in the order of [`CODECS`].
-pub const JAVA: [&str; 3] = [
-    "785eedc6310d00200c00302b33c4b159205c1c7be63ff820edd5ea7dcfac8c1211111111111111111111111111111111f9370f8bd14d25",
-    "04224d18607073360000009f526f636b65744d51200900ffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffffff2a5065744d512000000000",
-    "28b52ffd00588c000048526f636b65744d512001001c837c3902010000",
-];
+use crate::samples::{CODECS, JAVA_COMPRESSED, hex};
 
 fn text() -> Vec<u8> {
     "RocketMQ ".repeat(1000).into()
@@ -18,7 +9,7 @@ fn text() -> Vec<u8> {
 
 #[test]
 fn javas_bodies_decompress() {
-    for (codec, bytes) in CODECS.into_iter().zip(JAVA) {
+    for (codec, bytes) in CODECS.into_iter().zip(JAVA_COMPRESSED) {
         assert_eq!(codec.decompress(&hex(bytes), 1 << 20), Ok(text()), "{codec:?}");
     }
 }
@@ -40,7 +31,7 @@ fn lz4_blocks_are_independent() {
 
 #[test]
 fn the_limit_is_inclusive_and_may_be_absent() {
-    for (codec, bytes) in CODECS.into_iter().zip(JAVA) {
+    for (codec, bytes) in CODECS.into_iter().zip(JAVA_COMPRESSED) {
         assert_eq!(codec.decompress(&hex(bytes), text().len()), Ok(text()));
         assert_eq!(codec.decompress(&hex(bytes), usize::MAX), Ok(text()));
         assert!(matches!(codec.decompress(&hex(bytes), text().len() - 1), Err(DecodeError::TooLarge { .. })));
@@ -61,11 +52,22 @@ fn a_bomb_stops_at_the_limit() {
 
 #[test]
 fn a_body_cut_anywhere_is_refused() {
-    for (codec, bytes) in CODECS.into_iter().zip(JAVA) {
+    for (codec, bytes) in CODECS.into_iter().zip(JAVA_COMPRESSED) {
         let bytes = hex(bytes);
         for len in 0..bytes.len() {
             let result = codec.decompress(&bytes[..len], 1 << 20).map(|body| body.len());
             assert!(result.is_err(), "{codec:?} gave {result:?} from {len} of {} bytes", bytes.len());
         }
     }
+}
+
+#[test]
+fn a_claimed_size_or_window_is_not_allocated() {
+    // zstd frames that hold one byte, and claim 1 TiB of content or a window of 2 TiB.
+    for lie in ["28b52ffd e0 0000000000010000 090000 78", "28b52ffd 00 f8 090000 78"] {
+        let error = Codec::Zstd.decompress(&hex(lie), 100_000).unwrap_err();
+        assert!(error.to_string().contains("too much memory"), "{error}");
+    }
+    // An LZ4 frame whose first block claims 2 GiB.
+    assert!(Codec::Lz4.decompress(&hex("04224d18607073 ffffff7f 00"), 100_000).is_err());
 }

@@ -3,8 +3,8 @@ use liftmq_remoting::protocol::fastjson::{MAX_DEPTH, from_slice, to_vec, to_vec_
 use liftmq_remoting::protocol::{DecodeError, MessageQueue, QueueMap};
 use serde_json::Value;
 
-pub const BARE_KEYS: &str = r#"{"brokerDatas":[{"brokerAddrs":{0:"10.0.0.1:10911", 1 :"::1:10921"},"brokerName":"a","cluster":"c","enableActingMaster":false}],"filterServerTable":{},"queueDatas":[{"brokerName":"a","perm":6,"readQueueNums":4,"topicSysFlag":0,"writeQueueNums":4}]}"#;
-pub const OBJECT_KEYS: &str = r#"{"offsetTable":{{"brokerName":"a","queueId":0,"topic":"t"}:42,{"brokerName":"b:\"}","queueId":1,"topic":"t"}:-1}}"#;
+use crate::samples::{BARE_KEYS, OBJECT_KEYS};
+
 const PAIRS: &str = r#"{"offsetTable":[[{"brokerName":"a","queueId":0,"topic":"t"},42],[{"brokerName":"b:\"}","queueId":1,"topic":"t"},-1]]}"#;
 
 fn offsets() -> OffsetTable {

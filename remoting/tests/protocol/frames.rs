@@ -2,12 +2,7 @@ use bytes::Bytes;
 use liftmq_remoting::protocol::command::{Command, Pop, QueryOffset, SendMessage, Wire};
 use liftmq_remoting::protocol::{DecodeError, Encoding, Frame, Header, MAX_FRAME_SIZE};
 
-use crate::hex;
-
-/// From `RemotingCommand.encode` in 5.5.0.
-pub const JAVA_BINARY: &str = "0000002f 01000029 0011 00 0201 00000102 00000001 00000003 6ec3a9
-    00000011 0005 746f706963 00000006 e8aea2e58d95 6869";
-pub const JAVA_JSON: &str = r#"{"code":17,"extFields":{"topic":"订单"},"flag":1,"language":"JAVA","opaque":258,"remark":"né","serializeTypeCurrentRPC":"JSON","version":513}"#;
+use crate::samples::{JAVA_BINARY, JAVA_JSON, hex, json_frame};
 
 fn java_frame(encoding: Encoding) -> Frame {
     let fields = [("topic", "订单")].into_iter().collect();
@@ -32,11 +27,6 @@ pub fn encode(frame: &Frame) -> Vec<u8> {
 
 pub fn decode(bytes: &[u8]) -> Result<Frame, DecodeError> {
     Frame::decode(Bytes::copy_from_slice(&bytes[4..]))
-}
-
-pub fn json_frame(header: &str, body: &str) -> Vec<u8> {
-    let lengths = [4 + header.len() + body.len(), header.len()].map(|len| (len as u32).to_be_bytes());
-    [lengths.as_flattened(), header.as_bytes(), body.as_bytes()].concat()
 }
 
 #[test]
@@ -127,4 +117,12 @@ fn an_unknown_encoding_is_refused() {
     let mut bytes = hex(JAVA_BINARY);
     bytes[4] = 2;
     assert_eq!(decode(&bytes).unwrap_err().to_string(), "invalid header encoding: 2");
+}
+
+#[test]
+fn nesting_in_a_json_header_uses_no_stack() {
+    let nested = "[".repeat(200_000) + &"]".repeat(200_000);
+    let header = |member: &str| decode(&json_frame(&format!(r#"{{"code":7,{member}}}"#), ""));
+    assert_eq!(header(&format!(r#""unknown":{nested}"#)).unwrap().header.code, 7);
+    assert!(header(&format!(r#""extFields":{{"a":{nested}}}"#)).is_err());
 }

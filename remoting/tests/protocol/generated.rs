@@ -2,23 +2,18 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use bytes::Bytes;
 use liftmq_remoting::protocol::batch::{self, BatchItem, BatchWriter};
-use liftmq_remoting::protocol::command::*;
+use liftmq_remoting::protocol::command::OffsetTable;
 use liftmq_remoting::protocol::id::OffsetId;
-use liftmq_remoting::protocol::pop::{Checkpoint, PopInfo, Source};
-use liftmq_remoting::protocol::{
-    Encoding, Frame, Header, MessageQueue, Record, RecordParts, fastjson, properties,
-};
-use liftmq_remoting::transport::Address;
+use liftmq_remoting::protocol::pop::{Checkpoint, Source};
+use liftmq_remoting::protocol::{Encoding, Frame, Header, MessageQueue, RecordParts, fastjson, properties};
 use proptest::collection::{btree_map, vec};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
+use proptest::test_runner::{RngSeed, TestRunner};
 
-use crate::compression::{self, CODECS};
-use crate::fastjson::{BARE_KEYS, OBJECT_KEYS};
-use crate::{frames, hex, records};
+use crate::samples::CODECS;
+use crate::{decoders, frames};
 
 fn text() -> impl Strategy<Value = String> {
     vec(any::<char>(), 0..12).prop_map(String::from_iter)
@@ -49,10 +44,9 @@ fn frame() -> impl Strategy<Value = Frame> {
 }
 
 /// Noise, or one of `samples` with a few bytes overwritten, inserted, removed or cut off.
-fn hostile(samples: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> impl Strategy<Value = Vec<u8>> {
+fn hostile(samples: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let telling = prop_oneof![any::<u8>(), select(b"\0\x01\x02\x7f\x80\xff\"\\{}[]:,-0 %;".to_vec())];
     let edits = vec((any::<Index>(), 0..8, telling), 1..4);
-    let samples: Vec<Vec<u8>> = samples.into_iter().map(Into::into).collect();
     let mutated = (select(samples), edits).prop_map(|(mut bytes, edits)| {
         for (at, kind, byte) in edits {
             let at = at.index(bytes.len() + 1);
@@ -67,44 +61,6 @@ fn hostile(samples: impl IntoIterator<Item = impl Into<Vec<u8>>>) -> impl Strate
         bytes
     });
     prop_oneof![1 => bytes(200), 7 => mutated]
-}
-
-macro_rules! read_as_each {
-    ($frame:expr, $($command:ty),*) => {$(
-        let _ = <$command>::read($frame);
-        let _ = <$command as Command>::Reply::read($frame);
-    )*};
-}
-
-fn read_as_every_command(frame: &Frame) {
-    read_as_each!(frame, GetRoute, GetClusterInfo, ListTopics, DeleteRoute, SendMessage, EndTransaction);
-    read_as_each!(
-        frame,
-        RecallMessage,
-        Pull,
-        SendBack,
-        QueryOffset,
-        CommitOffset,
-        SearchOffset,
-        GetMaxOffset
-    );
-    read_as_each!(frame, GetMinOffset, Heartbeat, Unregister, GetMembers, CheckSubscription, LockQueues);
-    read_as_each!(frame, UnlockQueues, Pop, Ack, BatchAck, ChangeInvisibleTime, PutTopic, DeleteTopic);
-    read_as_each!(frame, PutGroup, DeleteGroup, GetTopicStats, GetGroupConnections, GetConsumeStats);
-    read_as_each!(frame, GetTopicGroups, ResetOffsets, QueryByKey, ViewMessage, CheckTransaction);
-    read_as_each!(frame, MembersChanged, AdoptOffsets, GetConsumerStatus, GetRunningInfo, ConsumeDirectly);
-    read_as_each!(frame, PushReply);
-}
-
-fn sample_frames() -> [Vec<u8>; 4] {
-    let commands = [Pull::default().to_request(), Heartbeat::default().to_request()];
-    let [pull, heartbeat] = commands.each_ref().map(frames::encode);
-    [hex(frames::JAVA_BINARY), frames::json_frame(frames::JAVA_JSON, "hi"), pull, heartbeat]
-}
-
-fn sample_records() -> [Vec<u8>; 3] {
-    let packed = RecordParts { sys_flag: 0xC0, body: &hex(records::JAVA_BATCH), ..RecordParts::default() };
-    [hex(records::JAVA_V4), hex(records::JAVA_V6), records::encode(&packed)]
 }
 
 fn seeded(cases: u32) -> ProptestConfig {
@@ -190,61 +146,14 @@ proptest! {
     }
 }
 
-proptest! {
-    #![proptest_config(seeded(1024))]
-
-    #[test]
-    fn no_frame_panics(bytes in hostile(sample_frames().map(|frame| frame[4..].to_vec()))) {
-        if let Ok(frame) = Frame::decode(bytes.into()) {
-            read_as_every_command(&frame);
-            prop_assert_eq!(frames::decode(&frames::encode(&frame)).unwrap().body, frame.body);
-        }
-    }
-
-    #[test]
-    fn no_json_body_panics(bytes in hostile([BARE_KEYS, OBJECT_KEYS])) {
-        if let Ok(standard) = serde_json::from_slice::<serde_json::Value>(&bytes) {
-            prop_assert_eq!(fastjson::from_slice(&bytes), Ok(standard));
-        }
-        read_as_every_command(&Frame { body: bytes.into(), ..AdoptOffsets::default().to_request() });
-    }
-
-    #[test]
-    fn no_record_panics(bytes in hostile(sample_records())) {
-        let mut rest = Bytes::from(bytes);
-        if let Ok(record) = Record::split_from(&mut rest) {
-            prop_assert!(str::from_utf8(record.parts().properties).is_ok());
-            let _ = (record.crc_matches(), record.offset_id().to_string(), record.unpack());
-        }
-    }
-
-    #[test]
-    fn no_batch_panics(bytes in hostile([hex(records::JAVA_BATCH)])) {
-        let len = bytes.len();
-        if let Ok(items) = batch::decode(&bytes.into()) {
-            let sizes = items.iter().map(|item| batch::OVERHEAD + item.body.len() + item.properties.len());
-            prop_assert_eq!(sizes.sum::<usize>(), len);
-        }
-    }
-
-    #[test]
-    fn no_compressed_body_panics(bytes in hostile(compression::JAVA.map(hex))) {
-        for codec in CODECS {
-            prop_assert!(codec.decompress(&bytes, 10_000).unwrap_or_default().len() <= 10_000);
-        }
-    }
-
-    #[test]
-    fn no_text_panics(bytes in hostile([
-        "7F00000100002A9F0000000000001F40", "4 1700000000000 60000 3 0 broker-a 1 5", "0 1 7;1 qo2%9 3",
-        "[fe80::1%eth0]:10911", "TAGS\x01eu\x02KEYS\x01é\x02TAGS\x01us",
-    ])) {
-        let text = String::from_utf8_lossy(&bytes).into_owned();
-        let _ = (text.parse::<OffsetId>(), text.parse::<Checkpoint>(), text.parse::<Address>());
-        let _ = PopInfo::parse(&PopReply { start_offsets: text.clone(), ..PopReply::default() });
-        let _ = PopInfo::parse(&PopReply { order_counts: text.clone(), ..PopReply::default() });
-        let _ = (properties::get(&bytes, "TAGS"), properties::iter(&bytes).count());
-        let last = properties::iter(text.as_bytes()).rfind(|(name, _)| *name == "TAGS").map(|(_, tag)| tag);
-        prop_assert_eq!(properties::get(text.as_bytes(), "TAGS"), last);
+#[test]
+fn every_decoder_stands_damaged_samples() {
+    for (name, decode, samples) in decoders::all() {
+        samples.iter().for_each(|sample| decode(sample));
+        let result = TestRunner::new(seeded(1024)).run(&hostile(samples), |bytes| {
+            decode(&bytes);
+            Ok(())
+        });
+        result.unwrap_or_else(|failure| panic!("{name}: {failure}"));
     }
 }

@@ -2,19 +2,7 @@ use bytes::Bytes;
 use liftmq_remoting::protocol::batch::{self, BatchWriter};
 use liftmq_remoting::protocol::{DecodeError, Record, RecordParts, sys_flag};
 
-use crate::hex;
-
-/// These three are from `MessageDecoder` in 5.5.0.
-pub const JAVA_V4: &str = "0000006d daa320a7 7d8eab38 00000003 00000007 000000000000002a 0000000000001f40
-    00000000 0000018bcfe56800 0a000001 0000c350 0000018bcfe5687b 0a000001 00002a9f 00000002
-    0000000000000009 00000004 70616964 06 6f7264657273 0008 5441475301657502";
-pub const JAVA_V6: &str = "00000085 daa320a7 7d8eab38 00000003 00000007 000000000000002a 0000000000001f40
-    00000030 0000018bcfe56800 00000000000000000000000000000001 0000c350
-    0000018bcfe5687b 00000000000000000000000000000001 00002a9f 00000002
-    0000000000000009 00000004 70616964 06 6f7264657273 0008 5441475301657502";
-pub const JAVA_BATCH: &str =
-    "00000029 00000000 00000000 00000001 00000001 61 0012 574149540174727565025441475301657502
-    00000029 00000000 00000000 00000000 00000002 6263 0011 4b455953016b0257414954017472756502";
+use crate::samples::{JAVA_BATCH, JAVA_V4, JAVA_V6, hex};
 
 fn java_parts(ip: &str) -> RecordParts<'static> {
     RecordParts {
@@ -39,7 +27,7 @@ fn decode(bytes: Vec<u8>) -> Result<Record, DecodeError> {
     Record::split_from(&mut bytes.into())
 }
 
-pub fn encode(parts: &RecordParts<'_>) -> Vec<u8> {
+fn encode(parts: &RecordParts<'_>) -> Vec<u8> {
     let mut out = Vec::new();
     parts.encode(&mut out);
     out
@@ -115,6 +103,20 @@ fn a_batch_is_javas_byte_for_byte() {
     writer.push(1, &"a".into(), [b"WAIT\x01true\x02", b"TAGS\x01eu\x02"]);
     writer.push(0, &"bc".into(), [b"KEYS\x01k\x02WAIT\x01true\x02"]);
     assert_eq!(writer.finish().concat(), hex(JAVA_BATCH));
+}
+
+#[test]
+fn a_lying_length_in_a_batch_is_refused() {
+    let lies = [
+        ("00000001 61", "7fffffff 61"),
+        ("00000001 61", "ffffffff 61"),
+        (" 0011 ", " 7fff "),
+        (" 0011 ", " ffff "),
+    ];
+    for (good, bad) in lies {
+        let result = batch::decode(&hex(&JAVA_BATCH.replace(good, bad)).into());
+        assert!(matches!(result, Err(DecodeError::Truncated(_))), "{bad}: {result:?}");
+    }
 }
 
 fn packed(topic: &str, body: &[u8]) -> Record {

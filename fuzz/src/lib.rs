@@ -1,0 +1,23 @@
+//! The bodies of the fuzz targets. Most are the property tests' own, so the workspace lints and runs them.
+
+#[path = "../../remoting/tests/protocol/decoders.rs"]
+pub mod decoders;
+#[path = "../../remoting/tests/protocol/samples.rs"]
+mod samples;
+/// Private to the mock, and so compiled again here.
+#[path = "../../nameserver-mock/src/sql/mod.rs"]
+mod sql;
+
+pub const SQL92_SAMPLES: [&str; 3] = [
+    "NOT (n BETWEEN -1 AND 5.5E1) OR region IN ('eu', 'it''s') AND missing IS NOT NULL",
+    "region NOT CONTAINS 'e' OR region STARTSWITH 'u' OR region ENDSWITH 's' -- comment",
+    "/* comment */ +n >= 5L AND n <> .5 AND flag = TRUE AND n < 9",
+];
+
+/// A filter is refused with a reason, or can be evaluated.
+pub fn sql92(bytes: &[u8]) {
+    match sql::parse(&String::from_utf8_lossy(bytes)) {
+        Ok(filter) => _ = filter.matches(b"n\x015\x02region\x01eu\x02flag\x01true\x02"),
+        Err(reason) => assert!(!reason.is_empty()),
+    }
+}
