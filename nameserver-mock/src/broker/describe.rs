@@ -1,6 +1,6 @@
 //! The broker's settings and status, in the JSON that Apache's tools read.
 
-use liftmq_remoting::protocol::{Frame, version};
+use liftmq_remoting::protocol::Frame;
 use serde_json::{Map, Value, json};
 
 use super::groups::Group;
@@ -65,7 +65,6 @@ impl State {
         let log = self.store.log_range();
         json_reply(&json!({ "table": {
             "brokerActive": "true",
-            "brokerVersion": version::V5_5_0.to_string(),
             "brokerVersionDesc": "V5_5_0",
             "commitLogMinOffset": log.start.to_string(),
             "commitLogMaxOffset": log.end.to_string(),

@@ -71,7 +71,8 @@ async fn settings_are_checked_and_listed(cluster: Cluster) {
     );
     line.ok(DeleteGroup { group: group.clone(), clean_offsets: true, ..DeleteGroup::default() }).await;
     assert_eq!(listed().await, Value::Null);
-    assert_eq!(json_of(&line, untyped(28, &[])).await["table"]["brokerVersionDesc"], "V5_5_0");
+    let runtime = &json_of(&line, untyped(28, &[])).await["table"];
+    assert_eq!((runtime["brokerVersionDesc"].as_str(), runtime.get("brokerVersion")), (Some("V5_5_0"), None));
 }
 
 async fn a_deleted_topic_keeps_its_route_until_that_is_deleted(cluster: Cluster) {
