@@ -6,6 +6,7 @@
 pub mod acl;
 mod cluster;
 pub mod consuming;
+pub mod history;
 pub mod inbox;
 mod interposer;
 mod leaks;

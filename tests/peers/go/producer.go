@@ -28,6 +28,7 @@ type sendCommand struct {
 	Topic    string     `json:"topic"`
 	Messages []outgoing `json:"messages"`
 	Batch    bool       `json:"batch"`
+	Mode     string     `json:"mode"`
 	To       *queue     `json:"to"`
 }
 
@@ -116,11 +117,11 @@ func (p *peer) send(c sendCommand) (any, error) {
 		messages = append(messages, o.message(c.Topic))
 	}
 	if c.Batch {
-		return sendRequest(client, messages...)
+		return sendRequest(client, c.Mode, messages...)
 	}
 	receipts := []receipt{}
 	for _, message := range messages {
-		sent, err := sendRequest(client, message)
+		sent, err := sendRequest(client, c.Mode, message)
 		if err != nil {
 			return nil, err
 		}
@@ -129,12 +130,37 @@ func (p *peer) send(c sendCommand) (any, error) {
 	return receipts, nil
 }
 
-// sendRequest sends the messages in one request and gives a receipt for each.
-func sendRequest(client rocketmq.Producer, messages ...*primitive.Message) ([]receipt, error) {
+func sendAsync(client rocketmq.Producer, messages []*primitive.Message) (*primitive.SendResult, error) {
+	var result *primitive.SendResult
+	ended := make(chan error, 1)
+	callback := func(_ context.Context, sent *primitive.SendResult, err error) {
+		result = sent
+		ended <- err
+	}
+	err := client.SendAsync(context.Background(), callback, messages...)
+	if err == nil {
+		err = <-ended
+	}
+	return result, err
+}
+
+// sendRequest sends the messages in one request and, unless it is oneway, gives a receipt for each.
+func sendRequest(client rocketmq.Producer, mode string, messages ...*primitive.Message) ([]receipt, error) {
 	if len(messages) == 0 {
 		return nil, errors.New("a batch needs a message")
 	}
-	result, err := client.SendSync(context.Background(), messages...)
+	var result *primitive.SendResult
+	var err error
+	switch mode {
+	case "", "sync":
+		result, err = client.SendSync(context.Background(), messages...)
+	case "async":
+		result, err = sendAsync(client, messages)
+	case "oneway":
+		return []receipt{}, client.SendOneWay(context.Background(), messages...)
+	default:
+		err = fmt.Errorf("unknown mode %s", mode)
+	}
 	if err != nil {
 		return nil, err
 	}

@@ -42,6 +42,8 @@ struct Shared {
     closed: CancellationToken,
     /// Clients tell 4.9 from 5.x by the version in replies, so made-up ones carry the cluster's.
     server_version: i32,
+    /// Brokers' bytes pass unread, and so meet no rule and are not logged.
+    is_for_load: bool,
 }
 
 impl Shared {
@@ -57,8 +59,17 @@ impl Shared {
 
 impl Cluster {
     pub async fn interpose(&self) -> Interposer {
+        self.interpose_as(false).await
+    }
+
+    /// An interposer that is cheap under load, as it can only silence, refuse and cut brokers.
+    pub(crate) async fn interpose_for_load(&self) -> Interposer {
+        self.interpose_as(true).await
+    }
+
+    async fn interpose_as(&self, is_for_load: bool) -> Interposer {
         let server_version = if self.target().is_v4() { version::V4_9_5 } else { version::V5_5_0 };
-        let shared = Arc::new(Shared { server_version, ..Shared::default() });
+        let shared = Arc::new(Shared { server_version, is_for_load, ..Shared::default() });
         for (broker, data) in self.broker_table().await {
             for (id, address) in data.broker_addrs {
                 shared.front(&broker, id, &address);
@@ -83,6 +94,10 @@ impl Interposer {
     /// The front of the first name server.
     pub fn name_server(&self) -> Server {
         self.name_servers[0].clone()
+    }
+
+    pub(crate) fn name_servers(&self) -> &[Server] {
+        &self.name_servers
     }
 
     /// Opens one more front of the first name server, which a client takes for another name server.

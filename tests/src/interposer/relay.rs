@@ -72,6 +72,12 @@ pub(super) fn start(server: &Server, number: u64, mut client: TcpStream) {
             let mut upstream = TcpStream::connect((host, port)).await?;
             client.set_nodelay(true).and(upstream.set_nodelay(true))?;
             let ((from_client, to_client), (from_server, to_server)) = (client.split(), upstream.split());
+            if link.server.0.shared.is_for_load && !link.server.is_name_server() {
+                return tokio::select! {
+                    ended = link.copy(from_client, to_server) => ended,
+                    ended = link.copy(from_server, to_client) => ended,
+                };
+            }
             // When one side closes, what it had sent still reaches the other.
             tokio::select! {
                 _ = async { tokio::join!(link.read(Side::Client, from_client), write(for_server, to_server)) } => {}
@@ -105,6 +111,18 @@ impl Link {
         self.unanswered.lock().insert((Side::Client, request.header.opaque), Unanswered::Injected(sender));
         self.to_client.send(request);
         receiver
+    }
+
+    async fn copy(&self, mut from: ReadHalf<'_>, mut to: WriteHalf<'_>) -> io::Result<()> {
+        let (mut buffer, mut silent) = (vec![0; 64 * 1024], self.server.0.silent.subscribe());
+        loop {
+            let len = from.read(&mut buffer).await?;
+            silent.wait_for(|silent| !silent).await.expect("the server outlives its links");
+            if len == 0 {
+                return Ok(());
+            }
+            to.write_all(&buffer[..len]).await?;
+        }
     }
 
     async fn read(&self, side: Side, socket: ReadHalf<'_>) {

@@ -14,6 +14,8 @@ use super::relay::{self, Link};
 use super::{Exchange, RuleBuilder, Shared};
 use crate::{eventually, eventually_some};
 
+const NAME_SERVER_PREFIX: &str = "namesrv@";
+
 /// The front of one name server or broker.
 #[derive(Clone)]
 pub struct Server(pub(super) Arc<Inner>);
@@ -42,7 +44,7 @@ impl Server {
     }
 
     pub(super) fn open_name_server(shared: &Arc<Shared>, upstream: &str) -> Self {
-        Self::open_as(shared, |address| format!("namesrv@{address}"), upstream)
+        Self::open_as(shared, |address| format!("{NAME_SERVER_PREFIX}{address}"), upstream)
     }
 
     fn open_as(shared: &Arc<Shared>, name: impl FnOnce(SocketAddr) -> String, upstream: &str) -> Self {
@@ -59,6 +61,10 @@ impl Server {
         }));
         server.resume();
         server
+    }
+
+    pub(super) fn is_name_server(&self) -> bool {
+        self.0.name.starts_with(NAME_SERVER_PREFIX)
     }
 
     pub(super) fn point_at(&self, upstream: &str) {

@@ -238,7 +238,7 @@ impl OwnCluster {
         self.scratch.as_ref().expect("this test runs on Apache").path().join(label)
     }
 
-    fn mock_server(&self, label: &str) -> MockServer {
+    pub(crate) fn mock_server(&self, label: &str) -> MockServer {
         match label.strip_prefix("namesrv-").and_then(|index| index.parse::<usize>().ok()) {
             Some(index) => MockServer::clone(&self.mock().name_servers()[index]),
             None => MockServer::clone(&self.mock().broker(label)),

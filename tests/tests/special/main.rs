@@ -5,6 +5,7 @@ mod addresses;
 mod consumer;
 mod five;
 mod harness;
+mod history;
 mod producer;
 mod proxy;
 mod tls;

@@ -2,6 +2,7 @@
 
 mod consumer;
 mod harness;
+mod history;
 mod interop;
 mod mock_peers;
 mod producer;

@@ -31,6 +31,7 @@ async fn java_works_against_the_mock(apache: Cluster) {
         request_reply(&cluster, &java, &producer),
         look_ups_and_traces(&cluster, &producer),
     );
+    lite_pull(&cluster, &java).await;
 }
 
 async fn go_works_against_the_mock(_: Cluster) {
@@ -87,6 +88,29 @@ async fn sends_and_consumes(cluster: &Cluster, peer: &Peer, producer: &PeerProdu
     let created = cluster.unique("t");
     producer.send(&created, &[Outgoing::new("first")]).await;
     assert_eq!(cluster.stored_texts(&created).await, ["first"]);
+
+    let topic = cluster.topic_on(&[BROKER_A], 1).await;
+    let send = async |mode| producer.send_with(&topic, &[Outgoing::new(mode)], json!({ "mode": mode })).await;
+    let receipt = send("async").await.remove(0);
+    assert!(send("oneway").await.is_empty());
+    let stored = cluster.await_stored(&topic, 2).await;
+    assert_eq!((receipt.status.as_str(), receipt.msg_id.as_str()), ("SEND_OK", stored[0].id()));
+    assert_eq!([stored[0].text(), stored[1].text()], ["async", "oneway"]);
+}
+
+async fn lite_pull(cluster: &Cluster, java: &Peer) {
+    let (topic, group) = (cluster.topic(1).await, cluster.group());
+    cluster.fill(&queue(&topic, BROKER_A, 0), ["a1", "a2"]).await;
+    cluster.fill(&queue(&topic, BROKER_B, 0), ["b1"]).await;
+    let poll = async |arguments| java.call::<Vec<PeerMessage>>("lite_pull", arguments).await;
+
+    let subscribed = poll(json!({ "group": group, "topic": topic, "count": 3 })).await;
+    assert_eq!(sorted_texts(&subscribed), ["a1", "a2", "b1"]);
+    eventually_eq("the group's lag", 0, async || cluster.mock().lag(&group, &topic)).await;
+    let assign = json!({ "broker": BROKER_A, "queue": 0 });
+    let sought =
+        poll(json!({ "group": group, "topic": topic, "count": 1, "assign": assign, "seek": 1 })).await;
+    assert_eq!(sorted_texts(&sought), ["a2"]);
 }
 
 async fn transactions(cluster: &Cluster, producer: &PeerProducer) {

@@ -24,9 +24,12 @@ final class Output {
     }
 
     static void write(JSONObject value) {
-        String json = JSON.toJSONString(
-                value, SerializerFeature.WriteMapNullValue, SerializerFeature.DisableCircularReferenceDetect);
-        byte[] line = (json + "\n").getBytes(UTF_8);
+        line(JSON.toJSONString(
+                value, SerializerFeature.WriteMapNullValue, SerializerFeature.DisableCircularReferenceDetect));
+    }
+
+    static void line(String text) {
+        byte[] line = (text + "\n").getBytes(UTF_8);
         try {
             synchronized (STDOUT) {
                 STDOUT.write(line);

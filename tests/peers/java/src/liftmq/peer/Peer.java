@@ -10,6 +10,7 @@ import java.io.InputStreamReader;
 /** Runs the commands on stdin, in order, on Apache's Java client. */
 public final class Peer {
     private final String nameServer;
+    private final BufferedReader input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
     private final Registry<Producer> producers = new Registry<>("producer");
     private final Registry<Consumer> consumers = new Registry<>("consumer");
 
@@ -25,9 +26,8 @@ public final class Peer {
         // Libraries print now and then, and stdout belongs to the protocol.
         System.setOut(System.err);
         Peer peer = new Peer(args[0]);
-        BufferedReader input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
         try {
-            for (String line = input.readLine(); line != null; line = input.readLine()) {
+            for (String line = peer.input.readLine(); line != null; line = peer.input.readLine()) {
                 if (!line.isBlank()) {
                     Output.write(peer.answer(line));
                 }
@@ -83,8 +83,22 @@ public final class Peer {
             case "query_by_key" -> Queries.byKey(producers.get(command), command);
             case "query_by_id" -> Queries.byId(producers.get(command), command);
             case "trace" -> Traces.read(producers.get(command), command);
+            case "lite_pull" -> LitePull.poll(nameServer, command);
+            case "run_node" -> runNode(command);
             default -> throw new IllegalArgumentException("unknown op " + op);
         };
+    }
+
+    /** A node takes over the input and the output, and ends the process unless it fails. */
+    private Object runNode(Fields command) throws Exception {
+        Workload workload = Workload.parse(command.object("workload"));
+        if (command.string("role").equals("producer")) {
+            ProducerNode.run(nameServer, workload, input);
+        } else {
+            ConsumerNode.run(nameServer, workload, input);
+        }
+        Runtime.getRuntime().halt(0);
+        return null;
     }
 
     private static JSONObject started(String clientId) {

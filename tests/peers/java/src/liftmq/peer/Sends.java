@@ -4,8 +4,10 @@ import com.alibaba.fastjson.JSONObject;
 import java.util.ArrayList;
 import java.util.List;
 import java.util.Locale;
+import java.util.concurrent.CompletableFuture;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.MessageQueueSelector;
+import org.apache.rocketmq.client.producer.SendCallback;
 import org.apache.rocketmq.client.producer.SendResult;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.compression.CompressionType;
@@ -27,11 +29,34 @@ final class Sends {
             return sendBatch(client, command);
         }
         List<JSONObject> receipts = new ArrayList<>();
+        String mode = command.string("mode", "sync");
         for (Fields fields : command.objects("messages")) {
             Fields target = fields.has("to") || fields.has("hash_key") ? fields : command;
-            receipts.add(receipt(sendOne(client, Messages.parse(command.string("topic"), fields), target)));
+            Message message = Messages.parse(command.string("topic"), fields);
+            switch (mode) {
+                case "sync" -> receipts.add(receipt(sendOne(client, message, target)));
+                case "async" -> receipts.add(receipt(sendAsync(client, message)));
+                case "oneway" -> client.sendOneway(message);
+                default -> throw new IllegalArgumentException("unknown mode " + mode);
+            }
         }
         return receipts;
+    }
+
+    private static SendResult sendAsync(DefaultMQProducer client, Message message) throws Exception {
+        CompletableFuture<SendResult> ended = new CompletableFuture<>();
+        client.send(message, new SendCallback() {
+            @Override
+            public void onSuccess(SendResult result) {
+                ended.complete(result);
+            }
+
+            @Override
+            public void onException(Throwable error) {
+                ended.completeExceptionally(error);
+            }
+        });
+        return ended.get();
     }
 
     private static SendResult sendOne(DefaultMQProducer client, Message message, Fields target) throws Exception {

@@ -1,0 +1,87 @@
+//! The node that reads both topics, until its input ends.
+
+use std::future::{Ready, ready};
+use std::time::Duration;
+
+use liftmq::{PopConsumer, PullConsumer, PushConsumer, Received, Reject, StartFrom};
+use liftmq_tests::history::now;
+use liftmq_tests::history::workload::{self, Style, Workload};
+
+use crate::node::{self, HURRY, connected, note, started};
+
+/// Printed before the consumer hears the answer, so that nothing is committed and not in the history.
+fn handle(workload: &Workload, message: &Received) -> Ready<Result<(), Reject>> {
+    let (number, queue) = (workload::number_of(message.body()), message.queue());
+    let accepts = workload.accepts(number, message.reconsume_times());
+    println!(
+        "got {number} {}/{} {} {}",
+        queue.broker(),
+        queue.id(),
+        if accepts { "handled" } else { "failed" },
+        now()
+    );
+    ready(if accepts { Ok(()) } else { Err(Reject::retry()) })
+}
+
+macro_rules! reading {
+    ($consumer:ident, $topic:expr, $workload:expr) => {
+        connected!($consumer::builder($topic), $workload)
+            .on_event(|event| match event {
+                liftmq::Event::MessageFailed { .. } => {}
+                event => note(event),
+            })
+            .subscribe($topic, "*")
+            .start_from(StartFrom::First)
+            .retry_delay(Duration::from_millis(10))
+    };
+}
+
+pub async fn run() -> bool {
+    let (workload, mut input) = node::input().await;
+    let workload: &Workload = Box::leak(Box::new(workload));
+    let handler = move |message: Received| handle(workload, &message);
+    let commit_interval = if workload.is_hurried { HURRY / 5 } else { Duration::from_secs(1) };
+    let push = |topic: &str| {
+        reading!(PushConsumer, topic, workload).commit_interval(commit_interval).handler(handler)
+    };
+    let orderly =
+        || push(&workload.ordered_topic).orderly().lock_lease(Duration::from_millis(workload.lock_lease_ms));
+    let pop = |topic: &str| reading!(PopConsumer, topic, workload).invisible_time(2 * HURRY).handler(handler);
+    let serve = async {
+        println!("ready");
+        while input.recv().await.is_some() {}
+    };
+
+    let ends = match workload.style {
+        Style::Push => {
+            let (plain, ordered) = (started!(push(&workload.plain_topic)), started!(orderly()));
+            serve.await;
+            tokio::join!(plain.shutdown(), ordered.shutdown())
+        }
+        Style::Pull => {
+            let plain = started!(
+                reading!(PullConsumer, &workload.plain_topic, workload).commit_interval(commit_interval)
+            );
+            let (mut stream, ordered) = (plain.clone(), started!(orderly()));
+            tokio::spawn(async move {
+                while let Some(message) = stream.receive().await {
+                    // One that is dropped comes again.
+                    if handle(workload, &message).await.is_ok() {
+                        message.ack();
+                    }
+                }
+            });
+            serve.await;
+            tokio::join!(plain.shutdown(), ordered.shutdown())
+        }
+        Style::Pop => {
+            let plain = started!(pop(&workload.plain_topic));
+            let ordered = started!(pop(&workload.ordered_topic).orderly());
+            serve.await;
+            tokio::join!(plain.shutdown(), ordered.shutdown())
+        }
+    };
+    // A shutdown in the midst of faults may fail to commit, and says so.
+    ends.0.and(ends.1).unwrap_or_else(note);
+    true
+}
