@@ -77,11 +77,11 @@ impl Trial {
         }
     }
 
-    /// A million messages and 50 faults on Apache RocketMQ.
-    pub fn long(program: Program, seed: u64) -> Self {
+    /// A multiple of ten faults on Apache RocketMQ, some longer than a send may take.
+    pub fn long(program: Program, seed: u64, faults: usize, least_sends: usize, rate: u64) -> Self {
         let short = Self::short(program, seed);
-        let rounds = schedule::for_apache(seed, 5, Duration::from_millis(4500));
-        Self { rounds, workload: Workload { rate: 3000, ..short.workload }, least_sends: 1_000_000, ..short }
+        let rounds = schedule::for_apache(seed, faults.div_ceil(10), Duration::from_secs(4));
+        Self { rounds, workload: Workload { rate, ..short.workload }, least_sends, ..short }
     }
 
     pub async fn run(self, setup: Setup) -> History {

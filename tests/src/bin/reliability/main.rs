@@ -8,13 +8,13 @@ mod soak;
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use liftmq_tests::history::{Figures, Program, Trial};
+use liftmq_tests::history::{Figures, History, Outcome, Program, Trial};
 use liftmq_tests::{Setup, Target};
 use parking_lot::Mutex;
 
 const USAGE: &str = "\
-usage: reliability mock FIRST-SEED COUNT AT-ONCE      fault schedules on the embedded cluster
-       reliability apache liftmq|java short|long SEED  under `tests/apache/rocketmq isolate`
+usage: reliability mock FIRST-SEED COUNT AT-ONCE
+       reliability apache liftmq|java SEED FAULTS MESSAGES RATE   (under `tests/apache/rocketmq isolate`)
        reliability soak SECONDS";
 
 fn main() -> ExitCode {
@@ -36,8 +36,10 @@ fn run(arguments: &[&str]) -> Option<bool> {
         ["mock", first, count, at_once] => {
             Some(mock(number(first)?, number(count)?, number(at_once)?.max(1)))
         }
-        ["apache", client @ ("liftmq" | "java"), size @ ("short" | "long"), seed] => {
-            Some(apache(client, if size == "long" { Trial::long } else { Trial::short }, number(seed)?))
+        ["apache", client @ ("liftmq" | "java"), seed, faults, messages, rate] => {
+            let (faults, messages) = (faults.parse().ok()?, messages.parse().ok()?);
+            let (seed, rate) = (number(seed)?, number(rate).filter(|rate| *rate > 0)?);
+            Some(apache(client, |program| Trial::long(program, seed, faults, messages, rate)))
         }
         ["soak", seconds] => {
             Some(node::block_on(soak::run(number(seconds).filter(|seconds| *seconds >= 10)?)))
@@ -85,26 +87,41 @@ fn mock(first: u64, count: u64, at_once: u64) -> bool {
     failed.is_empty()
 }
 
-fn apache(client: &str, trial: fn(Program, u64) -> Trial, seed: u64) -> bool {
+fn apache(client: &str, trial: impl FnOnce(Program) -> Trial) -> bool {
     let target = Target::apache("apache");
     let Target::Apache { version } = target.clone() else { unreachable!("it is Apache") };
     let program = if client == "java" { Program::Java { version } } else { this_program() };
     let mut is_sound = false;
     liftmq_tests::run(target, "history", 1800, async |setup: Setup| {
-        let history = trial(program, seed).run(setup).await;
+        let history = trial(program).run(setup).await;
         let (figures, violations) = (history.figures(), history.violations());
-        for (outage, recovery) in history.outages.iter().zip(&figures.recoveries) {
-            let lasted = (outage.healed - outage.began) as f64 / 1e6;
-            println!(
-                "{:<28} lasted {lasted:5.1} s, recovery {:5.2} s",
-                outage.faults,
-                recovery.as_secs_f64()
-            );
-        }
+        print_outages(&history, &figures);
         println!("{client}: {figures}\nthe producer's longest stall: {:.2?}", history.longest_stall);
         println!("{} violations {:?}", violations.len(), &violations[..violations.len().min(20)]);
         is_sound = violations.is_empty();
         history.notes.iter().filter(|_| !is_sound).for_each(|note| println!("{note}"));
     });
     is_sound
+}
+
+/// Each outage, with the failures and duplicates from its start to the next one's.
+fn print_outages(history: &History, figures: &Figures) {
+    let mut counts = vec![[0; 2]; history.outages.len() + 1];
+    let place = |at| history.outages.partition_point(|outage| outage.began <= at);
+    for sent in history.sends.iter().filter(|sent| sent.outcome != Outcome::Stored) {
+        counts[place(sent.ended)][0] += 1;
+    }
+    let mut seen = std::collections::HashSet::new();
+    for delivery in history.deliveries.iter().filter(|got| got.is_handled && !seen.insert(got.number)) {
+        counts[place(delivery.at)][1] += 1;
+    }
+    for ((outage, recovery), [failed, duplicates]) in
+        history.outages.iter().zip(&figures.recoveries).zip(&counts[1..])
+    {
+        let (faults, lasted, recovery) =
+            (&outage.faults, (outage.healed - outage.began) as f64 / 1e6, recovery.as_secs_f64());
+        println!(
+            "{faults:<24} {lasted:5.1} s, recovery {recovery:5.2} s, {failed} failed, {duplicates} duplicates"
+        );
+    }
 }

@@ -17,6 +17,7 @@ use liftmq_tests::{Process, alive_tasks, eventually, eventually_eq};
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
+use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -25,8 +26,13 @@ use crate::node::started;
 const TOPICS: [&str; 2] = ["plain", "ordered"];
 const TICK: Duration = Duration::from_millis(50);
 const SENDS_A_TICK: u64 = 20;
-/// By how much the median of the last fifth of the run may pass that of the second: in KiB, tasks and sockets.
-const GROWTH_ALLOWED: [usize; 3] = [1024, 8, 2];
+/// What is sampled, and by how much its floor in the last fifth of the run may pass that in the second.
+/// Floors, because a leak raises them and a burst of work does not. The allocator keeps what a burst
+/// took, so resident memory has more room.
+const GAUGES: [(&str, usize); 4] = [("resident KiB", 4096), ("heap KiB", 128), ("tasks", 4), ("sockets", 1)];
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<std::alloc::System> = &INSTRUMENTED_SYSTEM;
 
 /// Prints the address of a cluster, and gives it a fault every two seconds.
 pub async fn serve() -> bool {
@@ -88,7 +94,7 @@ pub async fn run(seconds: u64) -> bool {
     let mut cluster = Process::spawn(command.arg("soak-cluster").stdout(Stdio::piped()));
     let mut output = BufReader::new(cluster.child.stdout.take().expect("stdout is piped")).lines();
     let name_server: Arc<str> = output.next_line().await.unwrap().expect("the cluster starts").into();
-    let [_, idle @ ..] = sample();
+    let [_, _, idle @ ..] = sample();
 
     let ledger = Arc::new(Ledger::default());
     let producer = started!(DefaultProducer::builder("steady").name_server(&name_server));
@@ -98,7 +104,7 @@ pub async fn run(seconds: u64) -> bool {
     }
     let end = Instant::now() + Duration::from_secs(seconds);
     let churning = tokio::spawn(churn(name_server, producer.clone(), ledger.clone(), end));
-    let (mut samples, mut number) = (Vec::new(), 0);
+    let (mut samples, mut number) = (Vec::with_capacity(4 * seconds as usize), 0);
     while Instant::now() < end {
         for _ in 0..SENDS_A_TICK {
             let message = match number % 4 {
@@ -124,7 +130,7 @@ pub async fn run(seconds: u64) -> bool {
     eventually("every stored message is handled", async || ledger.awaited.lock().is_empty()).await;
     // The faults go on, so a last commit may fail.
     let _ = tokio::join!(producer.shutdown(), consumers[0].shutdown(), consumers[1].shutdown());
-    eventually_eq("tasks and sockets after shutdown", &idle[..], async || sample()[1..].to_vec()).await;
+    eventually_eq("tasks and sockets after shutdown", &idle[..], async || sample()[2..].to_vec()).await;
     println!("{number} messages, and {} clients that came and went", ledger.visits.load(Ordering::Relaxed));
     is_flat(&samples)
 }
@@ -169,28 +175,27 @@ async fn churn(name_server: Arc<str>, steady: DefaultProducer, ledger: Arc<Ledge
     }
 }
 
-/// Resident memory that is not the program's own text in KiB, tasks, and sockets.
-fn sample() -> [usize; 3] {
+/// The [`GAUGES`]. Resident memory leaves out the program's own text.
+fn sample() -> [usize; 4] {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let memory = status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.strip_suffix("kB"));
     let files =
         std::fs::read_dir("/proc/self/fd").unwrap().filter_map(|file| file.ok()?.path().read_link().ok());
     let sockets = files.filter(|file| file.to_string_lossy().starts_with("socket:")).count();
-    [memory.unwrap().trim().parse().unwrap(), alive_tasks(), sockets]
+    let heap = ALLOCATOR.stats();
+    let heap = heap.bytes_allocated.saturating_sub(heap.bytes_deallocated) / 1024;
+    [memory.unwrap().trim().parse().unwrap(), heap, alive_tasks(), sockets]
 }
 
-fn is_flat(samples: &[[usize; 3]]) -> bool {
+fn is_flat(samples: &[[usize; 4]]) -> bool {
     let mut is_flat = true;
-    for (column, name) in ["KiB", "tasks", "sockets"].into_iter().enumerate() {
-        let medians: Vec<_> = (samples.chunks_exact(samples.len() / 5).take(5))
-            .map(|fifth| {
-                let mut values: Vec<_> = fifth.iter().map(|sample| sample[column]).collect();
-                values.sort_unstable();
-                values[values.len() / 2]
-            })
-            .collect();
-        println!("median {name} in each fifth of the run: {medians:?}");
-        is_flat &= medians[4] <= medians[1] + GROWTH_ALLOWED[column];
+    for (column, (name, growth_allowed)) in GAUGES.into_iter().enumerate() {
+        let fifths = samples.chunks_exact(samples.len() / 5).take(5);
+        let values = fifths.map(|fifth| fifth.iter().map(|sample| sample[column]));
+        let (floors, peaks): (Vec<_>, Vec<_>) =
+            values.filter_map(|fifth| fifth.clone().min().zip(fifth.max())).unzip();
+        println!("{name} in each fifth of the run: at least {floors:?}, at most {peaks:?}");
+        is_flat &= floors[4] <= floors[1] + growth_allowed;
     }
     is_flat
 }
