@@ -158,8 +158,9 @@ async fn churn(name_server: Arc<str>, steady: DefaultProducer, ledger: Arc<Ledge
                 consumer.commit().await
             }),
             2 => visit!(turn, DefaultProducer::builder(&name).name_server(&name_server), |producer| async {
-                // A new topic, which the steady producer has to forget again.
-                tokio::join!(producer.send(Message::new(&name, "x")), steady.send(Message::new(&name, "y")))
+                // A producer keeps an idle topic for up to ten minutes, so the steady one's come round again.
+                let again = format!("visited-{}", turn % 100);
+                tokio::join!(producer.send(Message::new(&name, "x")), steady.send(Message::new(again, "y")))
             }),
             3 => visit!(
                 turn,
