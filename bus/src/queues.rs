@@ -101,7 +101,7 @@ impl Subscription {
     /// stops the wait, not the stopping.
     pub async fn stop(mut self) -> Result<(), Error> {
         match self.release() {
-            Some((_, consumer)) => consumer.shutdown().await.map_err(Error::client),
+            Some((_, consumer)) => consumer.shutdown().await.map_err(stop_error),
             None => Ok(()),
         }
     }
@@ -127,6 +127,14 @@ impl fmt::Debug for Subscription {
     }
 }
 
+/// Here a time-out is a handler's rather than the brokers'.
+fn stop_error(error: liftmq::Error) -> Error {
+    match error.kind() {
+        liftmq::ErrorKind::Timeout => Error::new(ErrorKind::Timeout, error),
+        _ => Error::client(error),
+    }
+}
+
 /// By group.
 #[derive(Default)]
 pub(crate) struct Consumers(Mutex<HashMap<String, PushConsumer>>);
@@ -135,7 +143,7 @@ impl Consumers {
     pub async fn stop_all(&self) -> Result<()> {
         let consumers = std::mem::take(&mut *self.0.lock());
         let results = join_all(consumers.values().map(PushConsumer::shutdown)).await;
-        results.into_iter().try_for_each(|result| result.map_err(Error::client))
+        results.into_iter().try_for_each(|result| result.map_err(stop_error))
     }
 }
 

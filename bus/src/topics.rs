@@ -1,11 +1,13 @@
 //! Creates the topics and groups that a node needs, or says which are missing.
 
 use std::collections::{BTreeSet, HashSet};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use liftmq::admin::TopicSettings;
 use liftmq::{Admin, Client, PullConsumer};
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use crate::builder::Settings;
 use crate::error::{Error, ErrorKind, Result};
@@ -22,6 +24,8 @@ pub(crate) struct Topics {
     may_create: bool,
     patience: Duration,
     known: Mutex<HashSet<String>>,
+    has_created: AtomicBool,
+    groups: OnceCell<Vec<String>>,
     /// A thousand first sends to a topic create it once.
     turn: tokio::sync::Mutex<()>,
 }
@@ -39,6 +43,8 @@ impl Topics {
             may_create,
             patience,
             known: Mutex::default(),
+            has_created: AtomicBool::new(false),
+            groups: OnceCell::new(),
             turn: tokio::sync::Mutex::default(),
         })
     }
@@ -84,9 +90,14 @@ impl Topics {
 
     /// Most brokers create a group on first use, so a failure here is only worth a note.
     pub async fn offer_group(&self, group: &str) {
-        if self.may_create
-            && let Err(error) = self.admin.create_group(group).await
-        {
+        if !self.may_create {
+            return;
+        }
+        let list = async || self.admin.groups().await.map(|groups| groups.value).unwrap_or_default();
+        // A broker that lacked a topic may also lack a group that the others have.
+        let is_there = !self.has_created.load(Ordering::Relaxed)
+            && self.groups.get_or_init(list).await.iter().any(|name| name == group);
+        if !is_there && let Err(error) = self.admin.create_group(group).await {
             tracing::debug!(target: "liftmq_bus", "{error}");
         }
     }
@@ -115,6 +126,7 @@ impl Topics {
             let settings =
                 lacking.into_iter().fold(TopicSettings::new().queues(queues), TopicSettings::on_broker);
             attempts += 1;
+            self.has_created.store(true, Ordering::Relaxed);
             match self.admin.create_topic_with(topic, &settings).await {
                 Ok(()) => return Ok(()),
                 Err(error) if attempts == CREATE_ATTEMPTS => return Err(Error::client(error)),

@@ -129,7 +129,7 @@ pub(crate) async fn withdraw_all(node: &Node) {
 
 pub(crate) async fn say_goodbye(node: &Node) {
     if node.presence.sequence.load(Ordering::SeqCst) > 0 {
-        let said = async { join_all(send_beat(node, GOODBYE_LEASE, GOODBYE_WAIT).await).await };
+        let said = async { join_all(send_beat(node, GOODBYE_WAIT).await).await };
         let _ = timeout(GOODBYE_WAIT, said).await;
     }
 }
@@ -139,13 +139,14 @@ async fn keep_beating(node: Arc<Node>) {
     loop {
         let next = Instant::now() + lease / BEATS_PER_LEASE;
         // One that fails is made up for by the next.
-        drop(send_beat(&node, lease, lease).await);
+        drop(send_beat(&node, lease).await);
         sleep(MIN_GAP).await;
         let _ = tokio::time::timeout_at(next, node.presence.beat_now.notified()).await;
     }
 }
 
-async fn send_beat(node: &Node, lease: Duration, limit: Duration) -> Vec<Delivery> {
+/// Once the node has halted, any heartbeat is a last one.
+async fn send_beat(node: &Node, limit: Duration) -> Vec<Delivery> {
     let (presence, topic) = (&node.presence, &node.names.presence);
     let mut queues = node.urgent.queues(topic).await.unwrap_or_default();
     queues.dedup_by(|queue, earlier| queue.broker() == earlier.broker());
@@ -161,7 +162,11 @@ async fn send_beat(node: &Node, lease: Duration, limit: Duration) -> Vec<Deliver
             from: node.me.clone(),
             started_at: clock::millis(presence.started_at.duration_since(clock::time(0)).unwrap_or_default()),
             sequence: presence.sequence.fetch_add(1, Ordering::SeqCst) + 1,
-            lease_ms: clock::millis(lease),
+            lease_ms: clock::millis(if node.halted.is_cancelled() {
+                GOODBYE_LEASE
+            } else {
+                node.settings.lease
+            }),
             services: if node.closing.is_cancelled() { BTreeSet::new() } else { offered.clone() },
         })
     };
@@ -174,8 +179,10 @@ fn hear(node: &Arc<Node>, message: Pulled) {
     match envelope::decode("a heartbeat", message.body(), |beat: &Beat| beat.v) {
         Ok(beat) => {
             let own_sequence = (beat.from.run == node.me.run).then_some(beat.sequence);
-            // Wall clocks matter only for the heartbeats from before this node's time.
-            let is_history = own_sequence.is_none() && message.stored_at() < presence.started_at;
+            // Wall clocks matter only for the heartbeats from before this node's first.
+            let has_echoed =
+                own_sequence.is_some() || presence.echoes.borrow().get(message.queue()) > Some(&0);
+            let is_history = !has_echoed && message.stored_at() < presence.started_at;
             let age = message.stored_at().elapsed().ok().filter(|_| is_history).unwrap_or_default();
             let is_brief = beat.lease_ms <= clock::millis(GOODBYE_LEASE);
             if update(node, |roster| roster.hear(beat, age, Instant::now())) || is_brief {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -167,27 +167,28 @@ impl Bus {
     /// call's time-out runs from its own start.
     ///
     /// Dropping the future ends the calls under way, and starts no more.
-    pub async fn call_all<R: Request, A: Into<Address>>(
+    pub fn call_all<R: Request, A: Into<Address>, I: IntoIterator<Item = (A, R)>>(
         &self,
-        calls: impl IntoIterator<Item = (A, R)>,
+        calls: I,
         parallelism: usize,
-    ) -> Vec<Result<R::Reply, Error>> {
-        let call = |(index, (to, request)): (usize, (Address, R))| async move {
-            (
-                index,
-                async {
-                    within("parallelism", parallelism, 1..=usize::MAX)?;
-                    self.call(to, &request).await
-                }
-                .await,
-            )
+    ) -> impl Future<Output = Vec<Result<R::Reply, Error>>> + Send + use<R, A, I> {
+        let node = self.node.clone();
+        let call = move |to, request: R| {
+            within("parallelism", parallelism, 1..=usize::MAX)?;
+            Outgoing::new(&node, to, &request, false)
         };
-        let calls: Vec<_> = calls.into_iter().map(|(to, request)| (to.into(), request)).collect();
+        // Collected first, so that the caller's iterator need not be `Send`.
+        let calls: Vec<(Address, R)> = calls.into_iter().map(|(to, request)| (to.into(), request)).collect();
+        let start = move |(index, (to, request))| {
+            let outgoing = call(to, request);
+            async move { (index, async { outgoing?.call::<R>().await }.await) }
+        };
         // Unordered, so that one slow call does not keep the others' places empty.
-        let running = stream::iter(calls).enumerate().map(call).buffer_unordered(parallelism.max(1));
-        let mut results: Vec<_> = running.collect().await;
-        results.sort_unstable_by_key(|(index, _)| *index);
-        results.into_iter().map(|(_, result)| result).collect()
+        let running = stream::iter(calls).enumerate().map(start).buffer_unordered(parallelism.max(1));
+        running.collect().map(|mut results: Vec<(usize, _)>| {
+            results.sort_unstable_by_key(|(index, _)| *index);
+            results.into_iter().map(|(_, result)| result).collect()
+        })
     }
 
     /// Sends a request and waits for no reply, only for a broker to store it.

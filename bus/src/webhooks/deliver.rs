@@ -37,8 +37,9 @@ struct Delivery {
     v: u32,
     webhook: String,
     attempts: u32,
+    /// How often, and since when, it has found its webhook busy since the last attempt.
     put_off: u32,
-    began_at: u64,
+    busy_since: Option<u64>,
     last_error: Option<String>,
     event: Arc<Envelope>,
 }
@@ -148,7 +149,7 @@ impl Courier {
             webhook: hook.definition.id.clone(),
             attempts: 0,
             put_off: 0,
-            began_at: clock::now(),
+            busy_since: None,
             last_error: None,
             event: event.clone(),
         };
@@ -173,6 +174,7 @@ impl Courier {
     async fn deliver(&self, hook: &Hook, mut delivery: Delivery) -> Result<()> {
         let level = if let Some(_slot) = hook.gate.enter().await {
             delivery.attempts = delivery.attempts.saturating_add(1);
+            (delivery.put_off, delivery.busy_since) = (0, None);
             let result = self.post(hook, &delivery).await;
             hook.gate.note(result.is_ok());
             let Err(error) = result else { return Ok(()) };
@@ -182,8 +184,13 @@ impl Courier {
         } else {
             delivery.put_off = delivery.put_off.saturating_add(1);
             delivery.last_error.get_or_insert_with(|| "its endpoint was busy".into());
-            let has_time = clock::now().saturating_sub(delivery.began_at) < MAX_BUSY_MILLIS;
-            has_time.then_some(delivery.put_off.min(LAST_LEVEL_WHEN_BUSY))
+            let now = clock::now();
+            // A dead letter has none, and so gets its day again if it is replayed.
+            delivery.busy_since = delivery
+                .busy_since
+                .or(Some(now))
+                .filter(|since| now.saturating_sub(*since) < MAX_BUSY_MILLIS);
+            delivery.busy_since.map(|_| delivery.put_off.min(LAST_LEVEL_WHEN_BUSY))
         };
         self.store_delivery(delivery, level).await
     }

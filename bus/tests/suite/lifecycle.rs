@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
+use liftmq_bus::webhooks::NewWebhook;
 use liftmq_bus::{ErrorKind, Trace};
+use liftmq_nameserver_mock::MockCluster;
 use liftmq_tests::*;
 use serde_json::{Value, json};
 
+use crate::endpoint::{Endpoint, settings};
 use crate::rig::*;
 use crate::services::holding;
 
@@ -38,6 +42,43 @@ async fn missing_topics_are_named(cluster: Cluster) {
     for _ in 0..6 {
         assert_eq!(other.call("vm", &ask("")).await.unwrap(), "a");
     }
+}
+
+/// Being spawned, it also shows that every future is `Send`.
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn it_runs_in_a_namespace_on_brokers_that_create_nothing() {
+    let strict =
+        MockCluster::builder().auto_create_topics(false).auto_create_groups(false).sql_filters(false);
+    let cluster = strict.user("operator", "operator-secret").start().await.unwrap();
+    let client = liftmq::Client::builder()
+        .name_server(cluster.name_server())
+        .request_timeout(PATIENCE)
+        .namespace("eu");
+    let client = client.credentials(liftmq::Credentials::new("operator", "operator-secret")).build().unwrap();
+    let (seen, endpoint) = (Seen::new(), Endpoint::start().await);
+    let (name_server, noting, url) = (cluster.name_server(), seen.clone(), endpoint.url("/"));
+    let work = async move {
+        let node =
+            |name| patient(&name_server, "bus", "vms", name).client(&client).webhooks(settings()).start();
+        let (a, b) = (node("a").await?, node("b").await?);
+        let note = move |Ask(text), _| noting.note(text).map(Ok);
+        b.consume(note.clone()).await?.detach();
+        b.subscribe(note.clone()).await?.detach();
+        b.on_broadcast(move |message, context| note(message, context).map(drop))?.detach();
+        b.register(who("vm")).await?;
+        a.produce(&ask("job")).await?;
+        a.publish(&ask("publication")).await?;
+        a.broadcast(&ask("broadcast")).await?;
+        a.send("vm", &ask("")).await?;
+        assert_eq!(a.call_all([("vm", ask(""))], 1).await.remove(0)?, "b");
+
+        a.webhooks()?.create(NewWebhook::new(url, "**")).await?;
+        b.fire("/vm/1", &()).await.map(|()| (a, b))
+    };
+    let _nodes = within("the work", tokio::spawn(work)).await.unwrap().unwrap();
+    seen.becomes(&["job", "publication", "broadcast"]).await;
+    endpoint.posts.next().await;
+    assert_eq!(cluster.messages("eu%bus--job--test|Ask").len(), 1);
 }
 
 async fn bad_settings_are_refused(cluster: Cluster) {
@@ -111,8 +152,7 @@ async fn a_node_leaves_no_task_behind(cluster: Cluster) {
     let rig = Rig::new(&cluster);
     on_own_runtime(async move || {
         for is_dropped in [false, true] {
-            let settings = liftmq_bus::webhooks::WebhookSettings::new([1; 32]);
-            let bus = rig.builder("vms", "a").webhooks(settings).start().await.unwrap();
+            let bus = rig.builder("vms", "a").webhooks(settings()).start().await.unwrap();
             bus.register(who("vm")).await.unwrap();
             bus.consume(|_: Ask, _| async { Ok(()) }).await.unwrap().detach();
             bus.listen("**", |_| async {}).unwrap().detach();

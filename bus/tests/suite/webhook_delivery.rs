@@ -17,7 +17,7 @@ use crate::endpoint::{Endpoint, settings};
 use crate::rig::*;
 
 behaviour!(a_matching_event_is_posted_and_signed, a_failing_delivery_is_retried_and_dead_lettered);
-behaviour!([mock] a_dead_endpoint_delays_no_other, the_policy_judges_resolved_addresses, https_verifies_the_server, a_delivery_outlives_its_node);
+behaviour!([mock] a_replayed_dead_letter_gets_one_more_attempt, a_dead_endpoint_delays_no_other, the_policy_judges_resolved_addresses, https_verifies_the_server, a_delivery_outlives_its_node);
 
 async fn node(rig: &Rig, name: &str, settings: WebhookSettings) -> Bus {
     rig.builder("hooks", name).webhooks(settings).start().await.unwrap()
@@ -117,6 +117,20 @@ async fn a_failing_delivery_is_retried_and_dead_lettered(cluster: Cluster) {
         (&flaky[0].headers["webhook-id"], &flaky[0].body),
         (&flaky[1].headers["webhook-id"], &flaky[1].body)
     );
+}
+
+async fn a_replayed_dead_letter_gets_one_more_attempt(cluster: Cluster) {
+    let (rig, endpoint) = (Rig::new(&cluster), Endpoint::start().await);
+    let bus = node(&rig, "a", settings().max_attempts(1)).await;
+    create(&bus, endpoint.url("/flaky")).await;
+    bus.fire("/vm/1", &()).await.unwrap();
+    let letter = &cluster.await_stored(&rig.topic("webhook-dead-letters"), 1).await[0];
+    assert_eq!(letter.text().lines().count(), 1);
+    let producer = producing::started(cluster.producer()).await;
+    producer.send(liftmq::Message::new(rig.topic("webhook-retries"), letter.payload())).await.unwrap();
+    for attempt in ["1", "2"] {
+        assert_eq!(endpoint.posts.next().await.headers["webhook-attempt"], attempt);
+    }
 }
 
 async fn a_dead_endpoint_delays_no_other(cluster: Cluster) {
