@@ -22,31 +22,43 @@ final class ConsumerNode {
         System.setProperty("rocketmq.client.rebalance.lockMaxLiveTime", Integer.toString(lease));
         System.setProperty("rocketmq.client.rebalance.lockInterval", Integer.toString(lease / 3));
 
-        DefaultMQPushConsumer plain = consumer(nameServer, workload.plainTopic());
-        plain.registerMessageListener(
-                (MessageListenerConcurrently) (messages, context) -> handle(workload, messages, context.getMessageQueue())
+        MessageListenerConcurrently concurrently =
+                (messages, context) -> handle(workload, messages, context.getMessageQueue())
                         ? ConsumeConcurrentlyStatus.CONSUME_SUCCESS
-                        : ConsumeConcurrentlyStatus.RECONSUME_LATER);
-        DefaultMQPushConsumer ordered = consumer(nameServer, workload.orderedTopic());
-        ordered.setSuspendCurrentQueueTimeMillis(10);
-        ordered.registerMessageListener(
-                (MessageListenerOrderly) (messages, context) -> handle(workload, messages, context.getMessageQueue())
-                        ? ConsumeOrderlyStatus.SUCCESS
-                        : ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT);
-        plain.start();
-        ordered.start();
+                        : ConsumeConcurrentlyStatus.RECONSUME_LATER;
+        MessageListenerOrderly orderly = (messages, context) -> handle(workload, messages, context.getMessageQueue())
+                ? ConsumeOrderlyStatus.SUCCESS
+                : ConsumeOrderlyStatus.SUSPEND_CURRENT_QUEUE_A_MOMENT;
+        DefaultMQPushConsumer plain =
+                start(nameServer, workload.plainTopic(), client -> client.registerMessageListener(concurrently));
+        DefaultMQPushConsumer ordered =
+                start(nameServer, workload.orderedTopic(), client -> client.registerMessageListener(orderly));
         Output.line("ready");
         input.skip(Long.MAX_VALUE);
         plain.shutdown();
         ordered.shutdown();
     }
 
-    private static DefaultMQPushConsumer consumer(String nameServer, String topic) throws MQClientException {
-        DefaultMQPushConsumer client = new DefaultMQPushConsumer(topic);
-        client.setNamesrvAddr(nameServer);
-        client.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
-        client.subscribe(topic, "*");
-        return client;
+    /** Builds and starts a consumer until that works, as an application's supervisor would. */
+    private static DefaultMQPushConsumer start(
+            String nameServer, String topic, java.util.function.Consumer<DefaultMQPushConsumer> listen)
+            throws MQClientException, InterruptedException {
+        while (true) {
+            DefaultMQPushConsumer client = new DefaultMQPushConsumer(topic);
+            client.setNamesrvAddr(nameServer);
+            client.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
+            client.setSuspendCurrentQueueTimeMillis(10);
+            client.subscribe(topic, "*");
+            listen.accept(client);
+            try {
+                client.start();
+                return client;
+            } catch (MQClientException | IllegalStateException e) {
+                Output.line("note " + Output.describe(e).replace('\n', ' '));
+                client.shutdown();
+                Thread.sleep(100);
+            }
+        }
     }
 
     private static boolean handle(Workload workload, List<MessageExt> messages, MessageQueue queue) {

@@ -6,6 +6,7 @@ import java.util.concurrent.ConcurrentHashMap;
 import java.util.concurrent.ExecutorService;
 import java.util.concurrent.Executors;
 import java.util.concurrent.atomic.AtomicInteger;
+import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.producer.LocalTransactionState;
 import org.apache.rocketmq.client.producer.MessageQueueSelector;
 import org.apache.rocketmq.client.producer.SendCallback;
@@ -16,6 +17,7 @@ import org.apache.rocketmq.client.producer.TransactionMQProducer;
 import org.apache.rocketmq.client.producer.selector.SelectMessageQueueByHash;
 import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.message.MessageExt;
+import org.apache.rocketmq.common.message.MessageQueue;
 
 /** A history's producer, on the client's own settings. A failed send's outcome is unknown, as Java does not say. */
 @SuppressWarnings("deprecation") // The alternative to maxOffset is a whole admin client.
@@ -61,9 +63,16 @@ final class ProducerNode implements TransactionListener {
         client.setTransactionListener(this);
         client.start();
         // So that the first sends do not pay for a cold JVM's connections.
-        client.fetchPublishMessageQueues(workload.plainTopic())
-                .forEach(queue -> transactionThreads.submit(() -> client.maxOffset(queue)));
-        Thread.sleep(2000);
+        while (true) {
+            try {
+                for (MessageQueue queue : client.fetchPublishMessageQueues(workload.plainTopic())) {
+                    client.maxOffset(queue);
+                }
+                return;
+            } catch (MQClientException | IllegalStateException e) {
+                Thread.sleep(100);
+            }
+        }
     }
 
     private void send(long number) {
