@@ -44,7 +44,7 @@ pub use intercept::{AuditLog, Interceptor, Permissions, Stage};
 pub use liftmq::BoxError;
 pub use message::{Message, Request};
 pub use presence::NodeInfo;
-pub use queues::{Options, Subscription};
+pub use queues::{Subscription, SubscriptionSettings};
 pub use services::{Address, Responder, Service, WaitingCall};
 pub use stats::TypeStats;
 pub use trace::Trace;

@@ -22,7 +22,7 @@ pub trait Message: Serialize + DeserializeOwned + Send + Sync + 'static {
     /// What all nodes know the type by: 1 to 64 ASCII letters, digits and `_ . -`.
     const NAME: &'static str;
 
-    /// For a publication, what a subscriber can [filter](crate::Options::label) it by. It has the
+    /// For a publication, what a subscriber can [filter](crate::SubscriptionSettings::label) it by. It has the
     /// same limits as a name.
     fn label(&self) -> Option<&str> {
         None

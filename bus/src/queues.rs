@@ -19,11 +19,11 @@ use crate::{Bus, Context, Envelope, Failure, Message, Model, Stage, names};
 /// How jobs or publications are consumed.
 ///
 /// ```
-/// let options = liftmq_bus::Options::new().concurrency(4).max_retries(3).label("eu");
+/// let settings = liftmq_bus::SubscriptionSettings::new().concurrency(4).max_retries(3).label("eu");
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct Options {
+pub struct SubscriptionSettings {
     concurrency: usize,
     max_retries: u32,
     retry_delay: Option<Duration>,
@@ -32,14 +32,14 @@ pub struct Options {
     name: Option<String>,
 }
 
-impl Default for Options {
+impl Default for SubscriptionSettings {
     fn default() -> Self {
         let handler_timeout = Duration::from_secs(15 * 60);
         Self { concurrency: 20, max_retries: 16, retry_delay: None, handler_timeout, label: None, name: None }
     }
 }
 
-impl Options {
+impl SubscriptionSettings {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()
@@ -183,22 +183,26 @@ impl Bus {
         F: Fn(J, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        self.consume_with(Options::new(), handler).await
+        self.consume_with(SubscriptionSettings::new(), handler).await
     }
 
-    /// Like [`consume`](Self::consume), with other [`Options`].
-    pub async fn consume_with<J, F, Fut>(&self, options: Options, handler: F) -> Result<Subscription, Error>
+    /// Like [`consume`](Self::consume), with other [`SubscriptionSettings`].
+    pub async fn consume_with<J, F, Fut>(
+        &self,
+        settings: SubscriptionSettings,
+        handler: F,
+    ) -> Result<Subscription, Error>
     where
         J: Message,
         F: Fn(J, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        if options.label.is_some() || options.name.is_some() {
+        if settings.label.is_some() || settings.name.is_some() {
             return Err(Error::invalid(
                 "`label` and `name` are for publications: any worker may get any job",
             ));
         }
-        self.attach(Model::Job, self.topic_of(Model::Job, J::NAME), options, handler).await
+        self.attach(Model::Job, self.topic_of(Model::Job, J::NAME), settings, handler).await
     }
 
     /// Stores a message for one node of each application that [subscribes](Self::subscribe) to its type.
@@ -217,11 +221,15 @@ impl Bus {
         F: Fn(M, Context) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<(), Failure>> + Send + 'static,
     {
-        self.subscribe_with(Options::new(), handler).await
+        self.subscribe_with(SubscriptionSettings::new(), handler).await
     }
 
-    /// Like [`subscribe`](Self::subscribe), with other [`Options`].
-    pub async fn subscribe_with<M, F, Fut>(&self, options: Options, handler: F) -> Result<Subscription, Error>
+    /// Like [`subscribe`](Self::subscribe), with other [`SubscriptionSettings`].
+    pub async fn subscribe_with<M, F, Fut>(
+        &self,
+        settings: SubscriptionSettings,
+        handler: F,
+    ) -> Result<Subscription, Error>
     where
         M: Message,
         F: Fn(M, Context) -> Fut + Send + Sync + 'static,
@@ -229,14 +237,14 @@ impl Bus {
     {
         let mut parts = vec![&*self.node.settings.bus, "sub", &self.node.me.app, M::NAME];
         for (mark, what, value) in
-            [("is", "label", &options.label), ("as", "subscription name", &options.name)]
+            [("is", "label", &settings.label), ("as", "subscription name", &settings.name)]
         {
             if let Some(value) = value {
                 names::check(what, value)?;
                 parts.extend([mark, value]);
             }
         }
-        self.attach(Model::Publication, names::join(parts), options, handler).await
+        self.attach(Model::Publication, names::join(parts), settings, handler).await
     }
 
     fn topic_of(&self, model: Model, message_type: &str) -> String {
@@ -264,7 +272,7 @@ impl Bus {
         &self,
         model: Model,
         group: String,
-        options: Options,
+        settings: SubscriptionSettings,
         handler: F,
     ) -> Result<Subscription>
     where
@@ -274,14 +282,14 @@ impl Bus {
     {
         names::check("message type", M::NAME)?;
         let (node, topic) = (&self.node, self.topic_of(model, M::NAME));
-        let (handling, handler, retry_delay) = (node.clone(), Arc::new(handler), options.retry_delay);
+        let (handling, handler, retry_delay) = (node.clone(), Arc::new(handler), settings.retry_delay);
         let consumer = PushConsumer::builder(&group)
             .client(&node.client)
-            .subscribe(&topic, options.label.as_deref().unwrap_or("*"))
+            .subscribe(&topic, settings.label.as_deref().unwrap_or("*"))
             .start_from(if model == Model::Job { StartFrom::First } else { StartFrom::Last })
-            .concurrency(options.concurrency)
-            .max_retries(options.max_retries)
-            .handler_timeout(options.handler_timeout)
+            .concurrency(settings.concurrency)
+            .max_retries(settings.max_retries)
+            .handler_timeout(settings.handler_timeout)
             .grace(node.settings.shutdown_timeout)
             .shutdown_timeout(node.settings.shutdown_timeout + node.settings.send_timeout)
             .handler(move |message| handle(handling.clone(), model, message, handler.clone(), retry_delay))

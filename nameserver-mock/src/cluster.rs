@@ -2,6 +2,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use liftmq_remoting::protocol::names;
+
 use crate::broker::{Broker, Role};
 use crate::name_server::NameServer;
 use crate::server::{Server, Service};
@@ -116,6 +118,11 @@ impl MockCluster {
     /// The messages that consumers can read from a topic, by broker, queue and offset.
     pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
         self.masters.iter().flat_map(|broker| broker.messages(topic)).collect()
+    }
+
+    /// The messages that a consumer group has given up on.
+    pub fn dead_letters(&self, group: &str) -> Vec<StoredMessage> {
+        self.messages(&names::dead_letter_topic(group))
     }
 
     /// How many of a topic's messages lie beyond the group's committed offsets.

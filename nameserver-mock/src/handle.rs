@@ -107,8 +107,8 @@ impl MockBroker {
     }
 
     /// The offset that a group has committed for a queue, if any.
-    pub fn committed_offset(&self, group: &str, topic: &str, queue_id: u32) -> Option<i64> {
-        self.broker.lock().offsets.get(group, topic, queue_id.try_into().ok()?)
+    pub fn committed_offset(&self, group: &str, topic: &str, queue_id: u32) -> Option<u64> {
+        self.broker.lock().offsets.get(group, topic, queue_id.try_into().ok()?)?.try_into().ok()
     }
 
     /// The client id of each connection that has joined a consumer group on the master.

@@ -32,8 +32,8 @@ impl StoredMessage {
     }
 
     /// Its place in the queue.
-    pub fn offset(&self) -> i64 {
-        self.record.queue_offset()
+    pub fn offset(&self) -> u64 {
+        self.record.queue_offset().unsigned_abs()
     }
 
     /// The id that its producer gave it, which retries keep.
@@ -61,6 +61,11 @@ impl StoredMessage {
     /// The keys by which it can be looked up.
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.property(key::KEYS).unwrap_or_default().split(' ').filter(|key| !key.is_empty())
+    }
+
+    /// The key whose messages keep their order.
+    pub fn order_key(&self) -> Option<&str> {
+        self.property(key::ORDER_KEY)
     }
 
     /// One property, the application's or RocketMQ's own.

@@ -1,7 +1,9 @@
 //! Apache RocketMQ's remoting protocol, as used by the `liftmq` client and its embedded cluster.
 //!
-//! [`protocol`] turns bytes into values and back, with no I/O and no clock. [`transport`] carries
-//! them over multiplexed connections. Applications depend on `liftmq`, which exposes neither.
+//! **This crate has no public API.** Anything in it may change in any release, so the crates that use
+//! it ask for its exact version. Applications depend on `liftmq`, which exposes none of it.
 
+#[doc(hidden)]
 pub mod protocol;
+#[doc(hidden)]
 pub mod transport;

@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use liftmq_bus::{
-    Address, BoxError, Bus, BusBuilder, Context, Error, Failure, Options, Responder, Service, Trace,
+    Address, BoxError, Bus, BusBuilder, Context, Error, Failure, Responder, Service, SubscriptionSettings,
+    Trace,
 };
 use tokio::runtime::{Builder, Runtime};
 
@@ -54,7 +55,9 @@ async fn serve(builder: BusBuilder) -> Result<Bus, Error> {
             Ok(())
         });
     bus.register(service).await?;
-    bus.consume_with(Options::new().retry_delay(Duration::from_secs(1)), back_up).await?.detach();
+    bus.consume_with(SubscriptionSettings::new().retry_delay(Duration::from_secs(1)), back_up)
+        .await?
+        .detach();
     let set_log_level = |SetLogLevel(level), context: Context| async move {
         if let Err(error) = context.bus().fire("/host/log-level", &level).await {
             eprintln!("{error}");

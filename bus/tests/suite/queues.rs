@@ -3,7 +3,7 @@
 use std::future::{Ready, ready};
 
 use futures_util::future::try_join_all;
-use liftmq_bus::{Context, Envelope, ErrorKind, Failure, Message, Options};
+use liftmq_bus::{Context, Envelope, ErrorKind, Failure, Message, SubscriptionSettings};
 use liftmq_tests::*;
 use serde::{Deserialize, Serialize};
 
@@ -76,7 +76,7 @@ async fn one_worker_gets_each_job(cluster: Cluster) {
     assert!(first.count() > 0 && second.count() > 0);
 
     assert_fails(a.consume(noting::<Ask>(&first)).await, ErrorKind::InvalidInput, "already consumes");
-    let labelled = a.consume_with(Options::new().label("eu"), noting::<Other>(&first));
+    let labelled = a.consume_with(SubscriptionSettings::new().label("eu"), noting::<Other>(&first));
     assert_fails(labelled.await, ErrorKind::InvalidInput, "for publications");
 }
 
@@ -94,7 +94,7 @@ async fn a_failing_job_is_retried_and_dead_lettered(cluster: Cluster) {
             }
         }
     };
-    let worker = bus.consume_with(Options::new().max_retries(2), work).await.unwrap();
+    let worker = bus.consume_with(SubscriptionSettings::new().max_retries(2), work).await.unwrap();
     for text in ["flaky", "hopeless", "invalid"] {
         bus.produce(&ask(text)).await.unwrap();
     }
@@ -131,8 +131,14 @@ async fn one_node_of_each_application_gets_a_publication(cluster: Cluster) {
     b.subscribe(noting::<Started>(&billing)).await.unwrap().detach();
     let auditor = c.subscribe(noting::<Started>(&audit)).await.unwrap();
     // Further listeners on one node of an application leave the other node's share as it is.
-    b.subscribe_with(Options::new().label("eu"), noting::<Started>(&european)).await.unwrap().detach();
-    b.subscribe_with(Options::new().name("again"), noting::<Started>(&again)).await.unwrap().detach();
+    b.subscribe_with(SubscriptionSettings::new().label("eu"), noting::<Started>(&european))
+        .await
+        .unwrap()
+        .detach();
+    b.subscribe_with(SubscriptionSettings::new().name("again"), noting::<Started>(&again))
+        .await
+        .unwrap()
+        .detach();
     b.subscribe(noting::<Other>(&others)).await.unwrap().detach();
     await_balance(&rig, shared.group()).await;
 

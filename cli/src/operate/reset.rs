@@ -58,8 +58,8 @@ impl ResetCommand {
         let (group, topic) = (&self.group, &self.topic);
         with.require_group(group).await?;
         let to = match self.to {
-            Some(Position::First) => SeekTo::Start,
-            Some(Position::Last) => SeekTo::End,
+            Some(Position::First) => SeekTo::First,
+            Some(Position::Last) => SeekTo::Last,
             Some(Position::Time(time)) => SeekTo::Time(time),
             None => SeekTo::Offset(self.offset.expect("one of the two flags is required")),
         };

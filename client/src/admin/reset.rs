@@ -125,8 +125,8 @@ impl Session {
         for range in ranges {
             let Some(lag) = lags.iter().find(|lag| lag.queue == range.queue) else { continue };
             let to = match (reset.to, method) {
-                (SeekTo::Start, _) => range.first,
-                (SeekTo::End, _) => range.end,
+                (SeekTo::First, _) => range.first,
+                (SeekTo::Last, _) => range.end,
                 (SeekTo::Offset(offset), _) => within(&range, offset)?,
                 (SeekTo::Time(_), Method::Push(time)) => {
                     self.search(&broker, topic, &range.queue, time).await?
@@ -160,8 +160,8 @@ impl Session {
             return Ok(Method::Commit);
         }
         match (reset.to, &reset.only) {
-            (SeekTo::Start, None) => Ok(Method::Push(0)),
-            (SeekTo::End, None) => Ok(Method::Push(END)),
+            (SeekTo::First, None) => Ok(Method::Push(0)),
+            (SeekTo::Last, None) => Ok(Method::Push(END)),
             // It finds any one of a millisecond's messages, so it is aimed just before, and skips none.
             (SeekTo::Time(time), None) => Ok(Method::Push((clock::whole_millis(time) - 1).max(0))),
             _ => Err(Error::new(

@@ -92,7 +92,7 @@ impl BrokenKeys {
 /// What earlier attempts have shown.
 #[derive(Clone, Default)]
 pub(super) struct History {
-    /// Failed attempts that count against `retries`.
+    /// Failed attempts that count against `max_retries`.
     pub attempts: u32,
     /// All failed attempts, for the back-off.
     pub setbacks: u32,

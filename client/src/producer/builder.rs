@@ -142,7 +142,7 @@ impl ProducerBuilder {
 
     /// Sets how often a failed attempt is repeated. Default: 2. Unless this is 0, a request that never
     /// left, or that a busy broker turned away, is repeated until the deadline and does not count.
-    pub fn retries(mut self, retries: u32) -> Self {
+    pub fn max_retries(mut self, retries: u32) -> Self {
         self.tuning.retries = retries;
         self
     }

@@ -32,7 +32,7 @@ loadable! {
         timeout: Duration,
         #[serde(with = "humantime_serde")]
         attempt_timeout: Duration,
-        retries: u32,
+        max_retries: u32,
         retry_unknown: bool,
         #[serde(with = "humantime_serde")]
         slow_broker_threshold: Duration,

@@ -125,7 +125,7 @@ impl Hook for GoAways {
 
 async fn a_broker_that_says_go_away_fails_no_send(cluster: &mut OwnCluster) {
     let (topic, go_aways) = (cluster.topic(1).await, Arc::new(GoAways::default()));
-    let producer = started(cluster.producer().hook(go_aways.clone()).topic(&topic).retries(0)).await;
+    let producer = started(cluster.producer().hook(go_aways.clone()).topic(&topic).max_retries(0)).await;
     warm_up(&producer, &topic).await;
     cluster.process(BROKER_B).signal("TERM").await;
     eventually("a send is told to go away", async || {

@@ -21,9 +21,9 @@ use crate::{Error, ErrorKind, Queue};
 #[non_exhaustive]
 pub enum SeekTo {
     /// The oldest message that the broker still has.
-    Start,
+    First,
     /// Past the newest message.
-    End,
+    Last,
     /// This offset, which must be within the queue.
     Offset(u64),
     /// The first message stored at or after this time.
@@ -98,8 +98,8 @@ impl PullConsumer {
         let (engine, _, queue) = self.owned("seek", queue)?;
         let group = &engine.group;
         let offset = match to {
-            SeekTo::Start => group.first_offset(&queue).await?,
-            SeekTo::End => group.end_offset(&queue).await?,
+            SeekTo::First => group.first_offset(&queue).await?,
+            SeekTo::Last => group.end_offset(&queue).await?,
             SeekTo::Time(time) => group.offset_at(&queue, time).await?,
             SeekTo::Offset(offset) => {
                 let (first, end) = tokio::try_join!(group.first_offset(&queue), group.end_offset(&queue))?;

@@ -83,7 +83,7 @@ async fn assigned_queues_are_read_outside_the_group(cluster: Cluster) {
 
     let missing = Queue::new(&stage.topic, BROKER_A, 9);
     assert_eq!(consumer.assign([missing], "*").await.unwrap_err().kind(), ErrorKind::NoRoute);
-    assert_mentions(&consumer.seek(&queues[1], SeekTo::End).await.unwrap_err(), &["not assigned"]);
+    assert_mentions(&consumer.seek(&queues[1], SeekTo::Last).await.unwrap_err(), &["not assigned"]);
     assert_mentions(&consumer.subscribe(&stage.topic, "*").await.unwrap_err(), &["assigned"]);
 }
 
@@ -102,8 +102,8 @@ async fn every_kind_of_seek_lands_exactly(cluster: Cluster) {
     let (mut consumer, queue) = (stage.pull().started().await, stage.first_queue());
     for (to, offset) in [
         (SeekTo::Offset(7), 7),
-        (SeekTo::End, 40),
-        (SeekTo::Start, 0),
+        (SeekTo::Last, 40),
+        (SeekTo::First, 0),
         (SeekTo::Time(just_after_the_third), 3),
         (SeekTo::Time(last_time), first_of_last as u64),
         (SeekTo::Time(SystemTime::UNIX_EPOCH), 0),

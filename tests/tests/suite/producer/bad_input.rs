@@ -120,7 +120,7 @@ async fn a_body_over_the_brokers_limit_is_not_retried(cluster: Cluster) {
 async fn no_secret_appears_in_an_error_or_in_debug_output(cluster: Cluster) {
     let (topic, net) = (cluster.topic(1).await, cluster.interpose().await);
     net.on(SENDS).answer(code::NO_PERMISSION);
-    let builder = net.producer().retries(0).credentials(Credentials::new("checkout", "open-sesame"));
+    let builder = net.producer().max_retries(0).credentials(Credentials::new("checkout", "open-sesame"));
     let described = format!("{builder:?}");
     let producer = started(builder).await;
     let error = producer.send(Message::new(&topic, "x")).await.unwrap_err();

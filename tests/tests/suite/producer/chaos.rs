@@ -50,7 +50,8 @@ async fn run(cluster: Cluster, seed: u64) {
     let (topic, net) = (cluster.topic(2).await, cluster.interpose().await);
     install_faults(&net, seed);
     let may_duplicate = seed.is_multiple_of(2);
-    let builder = net.producer().topic(&topic).max_batch_messages(8).retry_unknown(may_duplicate).retries(4);
+    let builder =
+        net.producer().topic(&topic).max_batch_messages(8).retry_unknown(may_duplicate).max_retries(4);
     let producer = started(builder.timeout(10 * SHORT).attempt_timeout(SHORT)).await;
     let mut dice = StdRng::seed_from_u64(seed);
     let messages: Vec<_> = (0..600).map(|_| random_message(&topic, &mut dice)).collect();

@@ -19,7 +19,7 @@ behaviour!(
 );
 
 async fn each_key_keeps_one_queue_and_its_order_through_faults(cluster: Cluster) {
-    let small_batches = |builder: ProducerBuilder| builder.max_batch_messages(16).retries(10);
+    let small_batches = |builder: ProducerBuilder| builder.max_batch_messages(16).max_retries(10);
     let scene = Scene::new(cluster, &[BROKER_A, BROKER_B], 2, small_batches).await;
     for skipped in [3, 11, 23] {
         scene.net.on(SENDS).after(skipped).times(2).answer(code::SYSTEM_BUSY);

@@ -58,14 +58,14 @@ async fn a_store_that_is_not_confirmed_is_never_sent_again(cluster: Cluster) {
 }
 
 async fn an_unreadable_reply_is_unknown(cluster: Cluster) {
-    let scene = Scene::new(cluster, &[BROKER_A], 1, |builder| builder.retries(0)).await;
+    let scene = Scene::new(cluster, &[BROKER_A], 1, |builder| builder.max_retries(0)).await;
     scene.net.on(SENDS).answer_with(|_| Frame::new(code::SUCCESS));
     assert_failed(scene.producer.send(scene.message("x")).await, ErrorKind::Corrupt, Outcome::Unknown);
 }
 
 async fn retries_are_capped_and_the_message_comes_back_with_its_id(cluster: Cluster) {
     for retries in [0, 3] {
-        let scene = Scene::new(cluster.clone(), &[BROKER_A], 1, |builder| builder.retries(retries)).await;
+        let scene = Scene::new(cluster.clone(), &[BROKER_A], 1, |builder| builder.max_retries(retries)).await;
         let full =
             scene.net.on(SENDS).answer_with(|_| Frame::failure(code::SERVICE_NOT_AVAILABLE, "disk is full"));
         let error = assert_failed(

@@ -58,7 +58,7 @@ async fn read_only_queues_get_no_sends(cluster: Cluster) {
 }
 
 async fn a_shrunken_topic_is_noticed_before_the_next_refresh(cluster: Cluster) {
-    let seldom = |builder: ProducerBuilder| builder.route_refresh_interval(10 * PATIENCE).retries(20);
+    let seldom = |builder: ProducerBuilder| builder.route_refresh_interval(10 * PATIENCE).max_retries(20);
     let scene = Scene::new(cluster, &[BROKER_A], 8, seldom).await;
     scene.cluster.put_topic(&scene.topic, &[BROKER_A], 1).await;
     for message in numbered(&scene.topic, 0..10) {

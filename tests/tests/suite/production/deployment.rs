@@ -102,7 +102,7 @@ async fn go_away_moves_the_request_to_a_new_connection(cluster: Cluster) {
     for codes in [&[GetRoute::CODE][..], &SENDS] {
         net.on(codes.to_vec()).times(1).answer(code::GO_AWAY);
     }
-    let producer = started(net.producer().retries(0)).await;
+    let producer = started(net.producer().max_retries(0)).await;
     producer.send(Message::new(&topic, "once").order_key(1)).await.unwrap();
     for requests in [net.requests([GetRoute::CODE]), net.requests(SENDS)] {
         assert_ne!(requests[0].connection, requests[1].connection);
