@@ -38,6 +38,7 @@ mod panic;
 mod producer;
 mod properties;
 mod queue;
+mod random;
 
 pub use admin::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};

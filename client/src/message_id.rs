@@ -50,7 +50,7 @@ impl Source {
         self.seeded.take_if(|(seeded_at, _)| now - *seeded_at > RESEED_AFTER);
         let (seeded_at, seeded_millis) = *self.seeded.get_or_insert_with(|| {
             let random = self.prefix[..20].chunks_mut(4);
-            random.for_each(|digits| digits.copy_from_slice(&hex(rand::random())[..4]));
+            random.for_each(|digits| digits.copy_from_slice(&hex(crate::random::bits() as u32)[..4]));
             self.last = 0;
             (now, millis_into_month(clock::now_millis()))
         });

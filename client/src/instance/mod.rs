@@ -124,5 +124,5 @@ fn client_id(name: &str) -> String {
         if host.is_empty() { "liftmq".to_owned() } else { host }
     };
     let name = if name.is_empty() { host() } else { name.to_owned() };
-    format!("{name}@{}#{:016x}", std::process::id(), rand::random::<u64>())
+    format!("{name}@{}#{:016x}", std::process::id(), crate::random::bits())
 }

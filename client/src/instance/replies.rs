@@ -30,7 +30,7 @@ pub(crate) struct Awaited<'a> {
 
 impl Replies {
     pub fn expect(&self) -> Awaited<'_> {
-        let correlation_id = format!("{:032x}", rand::random::<u128>());
+        let correlation_id = format!("{:016x}{:016x}", crate::random::bits(), crate::random::bits());
         let (sender, arrival) = oneshot::channel();
         self.0.lock().insert(correlation_id.clone(), sender);
         Awaited { replies: self, correlation_id, arrival }

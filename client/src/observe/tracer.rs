@@ -176,7 +176,7 @@ impl Tracer {
         );
 
         let mut queues = route.writable.clone();
-        let first = rand::random_range(0..queues.len().max(1));
+        let first = crate::random::start() % queues.len().max(1);
         queues.rotate_left(first);
         queues.sort_by_key(|queue| !queue.is_healthy());
         queues.dedup_by_key(|queue| queue.host().index);

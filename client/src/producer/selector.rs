@@ -57,7 +57,7 @@ pub struct Random;
 
 impl QueueSelector for Random {
     fn select(&self, queues: &[Queue], message: &Message) -> Option<usize> {
-        RoundRobin(AtomicUsize::new(rand::random::<u32>() as usize)).select(queues, message)
+        RoundRobin(AtomicUsize::new(crate::random::start())).select(queues, message)
     }
 
     fn may_fail_over(&self) -> bool {

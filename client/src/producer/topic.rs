@@ -75,7 +75,7 @@ impl Topic {
 
     /// Adopts a route's queues. Messages take them only once `route` is set too.
     pub fn link(&mut self, route: &Route) {
-        self.spread = Spread::new(&route.writable, rand::random::<u32>() as usize);
+        self.spread = Spread::new(&route.writable, crate::random::start());
         self.ordered_lanes = vec![None; route.writable.len()];
         self.queues.values_mut().for_each(|lanes| lanes.writable = None);
         for queue in &route.writable {

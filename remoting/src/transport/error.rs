@@ -1,25 +1,36 @@
-use std::io;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use crate::protocol::{DecodeError, MAX_FRAME_SIZE};
 
 /// Why a connection ended.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum CloseReason {
-    #[error("cannot connect: {0}")]
     Connect(Arc<io::Error>),
-    #[error("the connection was closed by this side")]
     Local,
-    #[error("the connection was closed by the peer")]
     Peer,
-    #[error("the peer stopped answering")]
     Silent,
-    #[error("the connection failed: {0}")]
     Io(Arc<io::Error>),
-    #[error("the peer does not speak RocketMQ's remoting protocol: {0}")]
     Protocol(DecodeError),
 }
+
+impl fmt::Display for CloseReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Connect(error) => write!(f, "cannot connect: {error}"),
+            Self::Local => f.write_str("the connection was closed by this side"),
+            Self::Peer => f.write_str("the connection was closed by the peer"),
+            Self::Silent => f.write_str("the peer stopped answering"),
+            Self::Io(error) => write!(f, "the connection failed: {error}"),
+            Self::Protocol(error) => {
+                write!(f, "the peer does not speak RocketMQ's remoting protocol: {error}")
+            }
+        }
+    }
+}
+
+impl std::error::Error for CloseReason {}
 
 impl From<io::Error> for CloseReason {
     fn from(error: io::Error) -> Self {
@@ -28,22 +39,32 @@ impl From<io::Error> for CloseReason {
 }
 
 /// Why a call has no usable reply.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum CallError {
-    #[error("{}", if *.sent { "no reply in time" } else { "the request could not be written in time" })]
     Timeout { sent: bool },
-    #[error("{reason}")]
     Closed { reason: CloseReason, sent: bool },
-    #[error("too many requests are waiting on this connection")]
     QueueFull,
-    #[error("the request exceeds the frame limit of {MAX_FRAME_SIZE} bytes")]
     TooLarge,
-    #[error("{remark} (code {code})")]
     Refused { code: i32, remark: String },
-    #[error("unreadable reply: {0}")]
     BadReply(DecodeError),
 }
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Timeout { sent: true } => f.write_str("no reply in time"),
+            Self::Timeout { sent: false } => f.write_str("the request could not be written in time"),
+            Self::Closed { reason, .. } => write!(f, "{reason}"),
+            Self::QueueFull => f.write_str("too many requests are waiting on this connection"),
+            Self::TooLarge => write!(f, "the request exceeds the frame limit of {MAX_FRAME_SIZE} bytes"),
+            Self::Refused { code, remark } => write!(f, "{remark} (code {code})"),
+            Self::BadReply(error) => write!(f, "unreadable reply: {error}"),
+        }
+    }
+}
+
+impl std::error::Error for CallError {}
 
 impl CallError {
     /// Whether the peer may have carried out the request, for all that the caller can tell.
