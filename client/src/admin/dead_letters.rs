@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use liftmq_remoting::protocol::command::SendMessage;
 use liftmq_remoting::protocol::properties::{self, key};
-use liftmq_remoting::protocol::{Record, code, names, sys_flag};
+use liftmq_remoting::protocol::{Record, code, names};
 
 use super::fan_out::{Partial, ask_each};
 use super::{Admin, QueueRange, Session};
@@ -179,18 +179,8 @@ fn copy_of(record: &Record, group: &str, to: ReplayTo) -> SendMessage {
         !is_spent && (to == ReplayTo::Group || name != key::RETRY_TOPIC)
     });
     SendMessage {
-        group: group.into(),
-        topic: names::retry_topic(group),
-        default_topic: names::AUTO_CREATE_TOPIC.into(),
-        default_queue_count: 1,
-        queue_id: Some(0),
-        sys_flag: Some(record.sys_flag() & (sys_flag::COMPRESSED | sys_flag::CODEC_MASK)),
-        born_timestamp: Some(record.born_timestamp()),
-        flag: Some(record.flag()),
-        properties: encoded,
         reconsume_times: Some(0),
         max_reconsume_times: Some(i32::MAX),
-        body: record.shared_body(),
-        ..SendMessage::default()
+        ..SendMessage::retry_copy(record, group, encoded)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use liftmq_remoting::protocol::command::{SendBack, SendMessage};
 use liftmq_remoting::protocol::properties::{self, key};
-use liftmq_remoting::protocol::{code, names, sys_flag};
+use liftmq_remoting::protocol::{code, names};
 
 use super::group::Group;
 use super::reject::Action;
@@ -151,21 +151,11 @@ impl Group {
             &level.map(|level| level.to_string()).unwrap_or_default(),
         );
         let request = SendMessage {
-            group: self.name().into(),
-            topic: names::retry_topic(self.name()),
-            default_topic: names::AUTO_CREATE_TOPIC.into(),
-            default_queue_count: 1,
-            queue_id: Some(0),
-            sys_flag: Some(record.sys_flag() & (sys_flag::COMPRESSED | sys_flag::CODEC_MASK)),
-            born_timestamp: Some(record.born_timestamp()),
-            flag: Some(record.flag()),
-            properties: encoded,
             reconsume_times: Some(record.reconsume_times().saturating_add(1)),
             // Past its limit, the broker files a send to the retry topic as a dead letter.
             max_reconsume_times: Some(if level.is_some() { i32::MAX } else { 0 }),
-            batch: None,
             broker_name: broker.name.to_string(),
-            body: record.shared_body(),
+            ..SendMessage::retry_copy(record, self.name(), encoded)
         };
         match self.instance.call_master(broker, &request).await?.code {
             code::SUCCESS => Ok(()),

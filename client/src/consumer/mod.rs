@@ -2,7 +2,7 @@
 //! no queues. All three join a [`group`] the same way.
 
 #[macro_use]
-mod options;
+mod setters;
 #[macro_use]
 mod service;
 
@@ -13,6 +13,7 @@ mod group;
 mod hand_back;
 mod handler;
 mod offsets;
+mod options;
 mod page;
 mod pop;
 mod pull;

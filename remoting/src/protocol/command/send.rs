@@ -3,9 +3,26 @@
 use bytes::Bytes;
 
 use super::wire::{Letter, RawBody, ResponseCode};
-use crate::protocol::code;
+use crate::protocol::{Record, code, names, sys_flag};
 
 impl SendMessage {
+    /// A send of the record's stored bytes to the group's retry topic, with other properties.
+    pub fn retry_copy(record: &Record, group: &str, properties: String) -> Self {
+        Self {
+            group: group.into(),
+            topic: names::retry_topic(group),
+            default_topic: names::AUTO_CREATE_TOPIC.into(),
+            default_queue_count: 1,
+            queue_id: Some(0),
+            sys_flag: Some(record.sys_flag() & (sys_flag::COMPRESSED | sys_flag::CODEC_MASK)),
+            born_timestamp: Some(record.born_timestamp()),
+            flag: Some(record.flag()),
+            properties,
+            body: record.shared_body(),
+            ..Self::default()
+        }
+    }
+
     /// The same request with long field names.
     pub const CODE_V1: i32 = 10;
     pub const CODE_BATCH: i32 = 320;
