@@ -1,18 +1,44 @@
 //! An Apache RocketMQ client for 4.9 and 5.x clusters, on RocketMQ's own remoting protocol.
 //!
-//! ```no_run
+//! ```
 //! use liftmq::{DefaultProducer, Message};
 //!
-//! # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-//! let producer = DefaultProducer::builder("checkout").name_server("127.0.0.1:9876").build()?;
+//! # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+//! let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+//! let name_server = cluster.name_server(); // or "127.0.0.1:9876"
+//!
+//! let producer = DefaultProducer::builder("checkout").name_server(name_server).build()?;
 //! producer.start().await?;
 //! let receipt = producer.send(Message::new("orders", "paid").tag("eu").key("o-17")).await?;
 //! println!("stored as {} in {}", receipt.id(), receipt.queue());
 //! producer.shutdown().await?;
+//! # assert_eq!(cluster.messages("orders")[0].id(), Some(receipt.id()));
 //! # Ok(()) }
 //! ```
 //!
-//! Everything runs on the caller's tokio runtime.
+//! | To | Use |
+//! |---|---|
+//! | Send | [`DefaultProducer`] |
+//! | Receive | [`PushConsumer`], [`PullConsumer`] or [`PopConsumer`] |
+//! | Inspect and manage a cluster | [`Admin`] |
+//! | Do without an async runtime | [`blocking`] |
+//!
+//! Everything runs on the caller's tokio runtime. The cargo features `tls`, `metrics` and `otel` are
+//! off by default.
+//!
+//! # Cancel safety
+//!
+//! Any future may be dropped, and that never harms a connection or another call.
+//!
+//! | Dropping | Leaves |
+//! |---|---|
+//! | `start` | The handle as it was built |
+//! | `shutdown` | The shutdown running |
+//! | A send | The message unsent if it was still waiting for room, and otherwise on its way |
+//! | [`PullConsumer::receive`] | Every message for the next call |
+//! | [`PopConsumer::receive`] | No message lost: at worst, one comes again after its invisible time |
+//! | A call that only reads, or `flush` | Nothing changed |
+//! | Any other call, such as `subscribe`, `seek`, `commit`, `recall` or an [`Admin`]'s change | It done, partly done or not done. Repeat it to be sure |
 
 #![warn(missing_docs)]
 

@@ -12,7 +12,19 @@ use crate::{Fault, MockBroker, MockClusterBuilder, MockNameServer, MockServer, R
 
 /// Name servers and brokers in memory, on real sockets. Dropping it stops them all.
 ///
-/// It keeps nothing on disk and is not for production.
+/// It keeps nothing on disk and is not for production. Dropping the future of
+/// [`start`](Self::start) or [`shutdown`](Self::shutdown) leaves no server running.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> std::io::Result<()> {
+/// let cluster = liftmq_nameserver_mock::MockCluster::builder().brokers(3).start().await?;
+/// let broker = cluster.broker("broker-c");
+/// broker.stop();
+/// assert!(!broker.is_running());
+/// cluster.heal()?;
+/// assert!(broker.is_running());
+/// # Ok(()) }
+/// ```
 pub struct MockCluster {
     shared: Arc<Shared>,
     name_servers: Vec<MockNameServer>,

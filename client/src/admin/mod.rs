@@ -40,16 +40,18 @@ use crate::{Queue, State};
 /// A question for several brokers returns a [`Partial`], which names those that gave no answer. A change
 /// can be repeated, which is how to finish one that failed on some brokers or was dropped.
 ///
-/// ```no_run
-/// # async fn run() -> Result<(), liftmq::Error> {
-/// let admin = liftmq::Admin::builder().name_server("127.0.0.1:9876").build()?;
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+/// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+/// # let name_server = cluster.name_server();
+/// let admin = liftmq::Admin::builder().name_server(&name_server).build()?;
 /// admin.start().await?;
 /// admin.create_topic("orders", 8).await?;
-/// for queue in admin.lag("billing", Some("orders")).await?.complete()? {
-///     println!("{} is {} behind", queue.queue, queue.lag());
+/// for topic in admin.describe_topic("orders").await?.complete()? {
+///     assert_eq!(topic.write_queues, 8, "on {}", topic.broker);
 /// }
-/// admin.shutdown().await
-/// # }
+/// admin.shutdown().await?;
+/// # Ok(()) }
 /// ```
 #[derive(Clone)]
 pub struct Admin(Arc<Inner>);

@@ -8,13 +8,22 @@ use crate::{Error, Filter, PullConsumerBuilder, Pulled, Queue, SeekTo};
 /// A running [`PullConsumer`](crate::PullConsumer) whose calls block. Threads can share it, and
 /// each message goes to one of them. Dropping it shuts it down, and waits for that.
 ///
-/// ```no_run
-/// # fn main() -> Result<(), liftmq::Error> {
-/// let builder = liftmq::PullConsumer::builder("billing").name_server("127.0.0.1:9876").subscribe("orders", "*");
-/// let consumer = liftmq::blocking::PullConsumer::start(builder)?;
+/// ```
+/// use liftmq::{PullConsumer, StartFrom, blocking};
+///
+/// # fn main() -> Result<(), liftmq::BoxError> {
+/// # let runtime = tokio::runtime::Runtime::new()?;
+/// # let cluster = runtime.block_on(liftmq_nameserver_mock::MockCluster::start())?;
+/// # let name_server = cluster.name_server();
+/// # cluster.create_topic("orders", 1);
+/// # let producer = blocking::Producer::start(liftmq::DefaultProducer::builder("checkout").name_server(&name_server))?;
+/// # producer.send(liftmq::Message::new("orders", "paid"))?;
+/// let builder = PullConsumer::builder("billing").name_server(&name_server).subscribe("orders", "*");
+/// let consumer = blocking::PullConsumer::start(builder.start_from(StartFrom::First))?;
 /// while let Some(message) = consumer.receive() {
-///     println!("{} bytes", message.body().len());
+///     assert_eq!(message.body(), b"paid");
 ///     message.ack();
+/// #   break;
 /// }
 /// # Ok(()) }
 /// ```

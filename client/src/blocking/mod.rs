@@ -3,14 +3,18 @@
 //! They take the usual builders, and share one background thread. Their methods panic if called
 //! from async code, which they would stall.
 //!
-//! ```no_run
+//! ```
 //! use liftmq::{DefaultProducer, Message, blocking};
 //!
-//! # fn main() -> Result<(), liftmq::Error> {
-//! let producer = blocking::Producer::start(DefaultProducer::builder("checkout").name_server("127.0.0.1:9876"))?;
+//! # fn main() -> Result<(), liftmq::BoxError> {
+//! # let runtime = tokio::runtime::Runtime::new()?;
+//! # let cluster = runtime.block_on(liftmq_nameserver_mock::MockCluster::start())?;
+//! # let name_server = cluster.name_server();
+//! let producer = blocking::Producer::start(DefaultProducer::builder("checkout").name_server(&name_server))?;
 //! producer.send(Message::new("orders", "paid"))?;
-//! producer.shutdown()
-//! # }
+//! producer.shutdown()?;
+//! # assert_eq!(cluster.messages("orders").len(), 1);
+//! # Ok(()) }
 //! ```
 
 mod consumer;

@@ -49,17 +49,21 @@ use crate::{Error, Health, Message, ProducerStats, Queue, State};
 ///
 /// Dropping the last clone starts a [`shutdown`](Self::shutdown) that nobody waits for.
 ///
-/// ```no_run
+/// ```
 /// use liftmq::{DefaultProducer, Message};
 ///
-/// # async fn run() -> Result<(), Box<dyn std::error::Error>> {
-/// let producer = DefaultProducer::builder("checkout").name_server("127.0.0.1:9876").build()?;
+/// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+/// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+/// # let name_server = cluster.name_server();
+/// let producer = DefaultProducer::builder("checkout").name_server(&name_server).build()?;
 /// producer.start().await?;
-/// let receipt = producer.send(Message::new("orders", "paid").tag("eu").key("o-17")).await?;
+/// let paid = producer.send(Message::new("orders", "paid").tag("eu").key("o-17")).await?;
 /// let delivery = producer.send_async(Message::new("orders", "shipped").order_key("o-17")).await?;
 /// producer.send_oneway(Message::new("clicks", "home")).await?;
-/// let receipt = delivery.await?;
+/// let shipped = delivery.await?;
+/// assert_ne!(paid.id(), shipped.id());
 /// producer.shutdown().await?;
+/// # assert_eq!((cluster.messages("orders").len(), cluster.messages("clicks").len()), (2, 1));
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
@@ -115,12 +119,14 @@ impl DefaultProducer {
 
     /// Queues a message, and promises no more than that. It is still paced and retried like any
     /// other; if it fails, the next [`flush`](Self::flush) or [`shutdown`](Self::shutdown) says so.
+    /// If the future is dropped while it waits for room, the message is not sent.
     pub async fn send_oneway(&self, message: Message) -> Result<(), SendError> {
         self.send_async(message).await.map(drop)
     }
 
     /// Like [`send_async`](Self::send_async), but hands the result to `callback`, unless this call
     /// itself fails. Callbacks run one at a time on a task of their own, and should not block.
+    /// If the future is dropped while it waits for room, there is no send and no callback.
     pub async fn send_with_callback(
         &self,
         message: Message,

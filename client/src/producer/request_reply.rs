@@ -23,11 +23,31 @@ impl DefaultProducer {
     /// The first reply wins; later ones, and those after the time-out, are dropped. A request that
     /// timed out, or whose future was dropped, may still be handled.
     ///
-    /// ```no_run
+    /// ```
     /// # use std::time::Duration;
-    /// # async fn run(producer: liftmq::DefaultProducer) -> Result<(), liftmq::Error> {
-    /// let reply = producer.request(liftmq::Message::new("prices", "tea"), Duration::from_secs(3)).await?;
-    /// println!("{:?}", reply.body());
+    /// # use liftmq::{Message, PushConsumer, Received};
+    /// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+    /// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+    /// # let name_server = cluster.name_server();
+    /// # cluster.create_topic("prices", 1);
+    /// # let producer = liftmq::DefaultProducer::builder("checkout").name_server(&name_server).build()?;
+    /// # producer.start().await?;
+    /// let replier = producer.clone();
+    /// let prices = PushConsumer::builder("prices")
+    ///     .name_server(&name_server)
+    ///     .subscribe("prices", "*")
+    ///     .handler(move |request: Received| {
+    ///         let replier = replier.clone();
+    ///         async move {
+    ///             replier.send(Message::reply_to(&request, "3.50")).await?;
+    ///             Ok(())
+    ///         }
+    ///     })
+    ///     .build()?;
+    /// prices.start().await?;
+    ///
+    /// let reply = producer.request(Message::new("prices", "tea"), Duration::from_secs(30)).await?;
+    /// assert_eq!(reply.body(), b"3.50");
     /// # Ok(()) }
     /// ```
     pub async fn request(&self, message: Message, timeout: Duration) -> Result<Received, Error> {
@@ -101,12 +121,6 @@ impl Message {
     /// The reply to a [`request`](DefaultProducer::request) from liftmq or Java, to be sent by any
     /// producer. The send fails if `request` [expects no reply](Received::expects_reply), or if
     /// its sender has gone.
-    ///
-    /// ```no_run
-    /// # async fn run(producer: liftmq::DefaultProducer, request: liftmq::Received) -> Result<(), liftmq::Error> {
-    /// producer.send(liftmq::Message::reply_to(&request, "3.50")).await?;
-    /// # Ok(()) }
-    /// ```
     pub fn reply_to(request: &Received, body: impl Into<Bytes>) -> Self {
         let cluster = request.property(key::CLUSTER).map(SmolStr::new);
         let cluster = cluster

@@ -19,16 +19,28 @@ use crate::{Error, clock};
 /// within it. There is no rebalancing, so any number of members share the work, and a slow one holds
 /// up no queue. Either call [`receive`](Self::receive), or give the builder a handler.
 ///
-/// ```no_run
-/// # use std::time::Duration;
-/// # async fn run() -> Result<(), liftmq::Error> {
-/// let consumer =
-///     liftmq::PopConsumer::builder("mailers").name_server("127.0.0.1:9876").subscribe("mail", "*").build()?;
+/// ```
+/// use std::time::Duration;
+///
+/// use liftmq::{PopConsumer, StartFrom};
+///
+/// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+/// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+/// # let name_server = cluster.name_server();
+/// # cluster.create_topic("orders", 1);
+/// # let producer = liftmq::DefaultProducer::builder("checkout").name_server(&name_server).build()?;
+/// # producer.start().await?;
+/// # producer.send(liftmq::Message::new("orders", "paid").tag("eu")).await?;
+/// let consumer = PopConsumer::builder("billing")
+///     .name_server(&name_server)
+///     .subscribe("orders", "*")
+///     .start_from(StartFrom::First)
+///     .build()?;
 /// consumer.start().await?;
-/// for message in consumer.receive(16, Duration::from_secs(10)).await? {
-///     println!("{} bytes", message.body().len());
-///     message.ack().await?;
-/// }
+/// let messages = consumer.receive(16, Duration::from_secs(10)).await?;
+/// assert_eq!(messages[0].body(), b"paid");
+/// consumer.ack_all(messages).await?;
+/// consumer.shutdown().await?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]

@@ -36,15 +36,29 @@ pub enum SeekTo {
 /// [`assign`](Self::assign). Clones share one consumer, and each message goes to one of them. The
 /// stream is cancel safe, and ends when the consumer is not running.
 ///
-/// ```no_run
-/// # async fn run() -> Result<(), liftmq::Error> {
-/// let mut consumer =
-///     liftmq::PullConsumer::builder("billing").name_server("127.0.0.1:9876").subscribe("orders", "*").build()?;
+/// ```
+/// use liftmq::{PullConsumer, StartFrom};
+///
+/// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+/// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+/// # let name_server = cluster.name_server();
+/// # cluster.create_topic("orders", 1);
+/// # let producer = liftmq::DefaultProducer::builder("checkout").name_server(&name_server).build()?;
+/// # producer.start().await?;
+/// # producer.send(liftmq::Message::new("orders", "paid").tag("eu")).await?;
+/// let mut consumer = PullConsumer::builder("billing")
+///     .name_server(&name_server)
+///     .subscribe("orders", "*")
+///     .start_from(StartFrom::First)
+///     .build()?;
 /// consumer.start().await?;
 /// while let Some(message) = consumer.receive().await {
-///     println!("{} bytes", message.body().len());
+///     assert_eq!(message.body(), b"paid");
 ///     message.ack();
+/// #   break;
 /// }
+/// consumer.shutdown().await?;
+/// # assert_eq!(cluster.lag("billing", "orders"), 0);
 /// # Ok(()) }
 /// ```
 pub struct PullConsumer {

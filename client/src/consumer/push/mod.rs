@@ -15,21 +15,33 @@ use crate::Error;
 /// Clones are cheap and share one consumer. Dropping the last starts a
 /// [`shutdown`](Self::shutdown) that nobody waits for.
 ///
-/// ```no_run
+/// ```
 /// use liftmq::{PushConsumer, Received, StartFrom};
 ///
-/// # async fn run() -> Result<(), liftmq::Error> {
+/// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+/// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+/// # let name_server = cluster.name_server();
+/// # cluster.create_topic("orders", 1);
+/// # let producer = liftmq::DefaultProducer::builder("checkout").name_server(&name_server).build()?;
+/// # producer.start().await?;
+/// # producer.send(liftmq::Message::new("orders", "paid").tag("eu")).await?;
+/// let (seen, mut bodies) = tokio::sync::mpsc::channel(16);
 /// let consumer = PushConsumer::builder("billing")
-///     .name_server("127.0.0.1:9876")
+///     .name_server(&name_server)
 ///     .subscribe("orders", "eu || us")
 ///     .start_from(StartFrom::First)
-///     .handler(|message: Received| async move {
-///         let text = std::str::from_utf8(message.body())?;
-///         println!("{text}");
-///         Ok(())
+///     .handler(move |message: Received| {
+///         let seen = seen.clone();
+///         async move {
+///             let text = std::str::from_utf8(message.body())?; // an error means "retry"
+///             seen.send(text.to_owned()).await?;
+///             Ok(())
+///         }
 ///     })
 ///     .build()?;
 /// consumer.start().await?;
+/// assert_eq!(bodies.recv().await.unwrap(), "paid");
+/// consumer.shutdown().await?;
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]

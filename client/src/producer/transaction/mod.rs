@@ -60,12 +60,19 @@ impl DefaultProducer {
     /// Needs a [`transaction_checker`](crate::ProducerBuilder::transaction_checker), which also
     /// settles any half message that a failed or dropped call leaves behind.
     ///
-    /// ```no_run
-    /// # async fn run(producer: liftmq::DefaultProducer) -> Result<(), liftmq::Error> {
-    /// let transaction = producer.begin(liftmq::Message::new("orders", "paid").key("o-17")).await?;
+    /// ```
+    /// # use liftmq::{DefaultProducer, Message, Verdict};
+    /// # #[tokio::main] async fn main() -> Result<(), liftmq::BoxError> {
+    /// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
+    /// # let name_server = cluster.name_server();
+    /// # let builder = DefaultProducer::builder("checkout").name_server(&name_server);
+    /// # let producer = builder.transaction_checker(|_| async { Ok(Verdict::NotYet) }).build()?;
+    /// # producer.start().await?;
+    /// let transaction = producer.begin(Message::new("orders", "paid").key("o-17")).await?;
+    /// # assert!(cluster.messages("orders").is_empty());
     /// // Commit the database's own transaction here.
-    /// transaction.commit().await
-    /// # }
+    /// transaction.commit().await?;
+    /// # Ok(()) }
     /// ```
     pub async fn begin(&self, mut message: Message) -> Result<Transaction, SendError> {
         let refusal = if self.0.config.checker.is_none() {
