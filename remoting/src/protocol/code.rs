@@ -9,7 +9,6 @@ pub const REPLICA_NOT_AVAILABLE: i32 = 11;
 pub const FLUSH_REPLICA_TIMEOUT: i32 = 12;
 pub const MESSAGE_ILLEGAL: i32 = 13;
 pub const SERVICE_NOT_AVAILABLE: i32 = 14;
-pub const VERSION_NOT_SUPPORTED: i32 = 15;
 pub const NO_PERMISSION: i32 = 16;
 pub const TOPIC_NOT_EXIST: i32 = 17;
 pub const PULL_NOT_FOUND: i32 = 19;
