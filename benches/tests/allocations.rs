@@ -35,8 +35,11 @@ async fn messages_cost_no_allocation_but_a_handlers_future() {
     producer.send(Message::new(&topic, "first")).await.unwrap();
     let mut deliveries = Vec::with_capacity(MESSAGES);
     let sending = allocations_each(async {
-        for _ in 0..MESSAGES {
-            deliveries.push(producer.send_async(Message::new(&topic, &[b'x'; 128][..])).await.unwrap());
+        for index in 0..MESSAGES as i32 {
+            let message = Message::new(&topic, &[b'x'; 128][..]);
+            let message =
+                if index % 2 == 0 { message.tag("eu").key("o-17") } else { message.order_key(index) };
+            deliveries.push(producer.send_async(message).await.unwrap());
         }
         for delivery in deliveries {
             delivery.await.unwrap();

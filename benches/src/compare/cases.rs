@@ -81,7 +81,9 @@ pub fn all() -> Vec<Case> {
 
         add(server, "consume", "`PushConsumer`, one message a call", "consume", 128, &[
             (Liftmq, ""),
+            (Liftmq, "--one-thread"),
             (Java, "--batch 32 --threads 2"),
+            (Java, "-Xmx1g --batch 32 --threads 1"),
             (Go, "--batch 32 --threads 8"),
             (Bare, "--in-flight 32"),
         ]);
@@ -106,14 +108,11 @@ pub fn all() -> Vec<Case> {
         add(server, "callers", "64 tasks that each await `send`", "send", 128, &callers);
         add(server, "unbatched", "Batching off on both sides", "send", 128, &[
             (Liftmq, "--mode unbatched"),
-            (Java, "--mode async --in-flight 256"),
-            (Go, "--mode async --in-flight 256"),
-            (Bare, "--in-flight 256"),
-        ]);
-        add(server, "default", "`send_async` against the peers' plain async send", "send", 128, &[
-            (Liftmq, ""),
+            (Liftmq, "--mode async"),
             (Java, "--mode async --in-flight 256"),
             (Java, "--mode async --in-flight 1024"),
+            (Go, "--mode async --in-flight 256"),
+            (Bare, "--in-flight 256"),
         ]);
         add(server, "ordered", "Ordered sends over 1,000 keys", "send", 128, &[
             (Liftmq, "--mode ordered"),
@@ -123,6 +122,7 @@ pub fn all() -> Vec<Case> {
         ]);
         add(server, "async-128", "`send_async` against the peers' batching, 128 B", "send", 128, &[
             (Liftmq, ""),
+            (Liftmq, "--one-thread"),
             (Java, "--mode batch --batch 256 --in-flight 16"),
             (Java, "--mode batch --batch 1024 --in-flight 8"),
             (Java, "--mode auto-batch --batch 256 --in-flight 8192"),

@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long, default_value_t = 2.0)]
     round_secs: f64,
     /// For the Java client, and for a broker before its first case.
-    #[arg(long, default_value_t = 10.0)]
+    #[arg(long, default_value_t = 15.0)]
     jvm_warmup_secs: f64,
     /// Leaves out these clients.
     #[arg(long, value_enum, value_delimiter = ',')]
