@@ -13,7 +13,7 @@ use liftmq_remoting::protocol::command::{MASTER_ID, Pull, PullReply, pull_flag};
 use liftmq_remoting::transport::BoxFuture;
 use tokio::time::Instant;
 
-use super::inbox::{Inbox, PREFETCH};
+use super::inbox::Inbox;
 use super::{Engine, TrackId};
 use crate::consumer::filter::Subscription;
 use crate::consumer::page::{Decoded, Decoder, Page, Run};
@@ -94,11 +94,15 @@ impl Fetcher {
     /// Starts as many pulls as there is use and room for.
     pub fn top_up(&mut self, inbox: &mut Inbox) {
         let hold = if inbox.tracks.len() > HOLD_FOR_MANY.0 { HOLD_FOR_MANY.1 } else { HOLD };
+        let prefetch = inbox.prefetch();
         while let Some(track) = inbox.tracks.get_mut(&self.id)
             && let Some(position) = track.position
             && let Some(start) = self.next_start(position)
-            && track.waiting.len() + self.pulls.len() * (self.stride as usize) < PREFETCH
         {
+            if track.waiting.len() + self.pulls.len() * (self.stride as usize) >= prefetch {
+                track.refill_at = Some(prefetch / 2);
+                return;
+            }
             let estimate = inbox.budget.estimate(self.reply_size);
             if !inbox.budget.has_room(&track.share, estimate) {
                 return inbox.starve(self.id);

@@ -20,8 +20,10 @@ use crate::consumer::{Received, Reject};
 use crate::error::Result;
 use crate::observe::ConsumeCounts;
 
-/// A queue pulls ahead until this many messages wait, and is woken at half of that.
-pub(super) const PREFETCH: usize = 512;
+/// Queues with messages waiting share this many, within the bounds for one. More would have left
+/// the processor's caches before their turn came.
+const PREFETCH_IN_ALL: usize = 4096;
+const PREFETCH_EACH: (usize, usize) = (32, 512);
 /// How far a rate limit lets deliveries catch up, which makes up for the coarseness of timers.
 const PACE_SLACK: Duration = Duration::from_millis(10);
 
@@ -113,12 +115,12 @@ impl Inbox {
                 track.is_listed = false;
                 continue;
             }
-            let (before, count) = (track.waiting.len(), most.min(track.waiting.len()));
+            let count = most.min(track.waiting.len());
             for _ in 0..count {
                 out(track.waiting.pop_front().expect("it was counted"));
             }
             track.running += 1;
-            if before > PREFETCH / 2 && track.waiting.len() <= PREFETCH / 2 {
+            if track.refill_at.take_if(|level| track.waiting.len() <= *level).is_some() {
                 track.wake.notify_one();
             }
             track.is_listed = !track.waiting.is_empty() && !self.is_orderly;
@@ -235,6 +237,11 @@ impl Inbox {
         if !self.streams.is_empty() {
             self.streams.drain(..).for_each(Waker::wake);
         }
+    }
+
+    /// A queue pulls ahead until this many of its messages wait.
+    pub(super) fn prefetch(&self) -> usize {
+        (PREFETCH_IN_ALL / self.ready.len().max(1)).clamp(PREFETCH_EACH.0, PREFETCH_EACH.1)
     }
 
     /// Has `waker` woken when there may be a message. All streams are: one may have stopped polling.

@@ -32,6 +32,8 @@ pub(super) struct Track {
     sheets: VecDeque<Sheet>,
     /// Ready to be handed over.
     pub waiting: VecDeque<Received>,
+    /// The owner has pulled far enough ahead, and is to be woken when only this many wait.
+    pub refill_at: Option<usize>,
     /// Handler calls, or messages that the stream has given out.
     pub running: usize,
     /// For the owner to retry or hand back.
@@ -61,6 +63,7 @@ impl Track {
             position: None,
             sheets: VecDeque::new(),
             waiting: VecDeque::new(),
+            refill_at: None,
             running: 0,
             rejected: Vec::new(),
             is_held: false,
