@@ -37,11 +37,11 @@ fn messages(criterion: &mut Criterion) {
     let body = Bytes::from(vec![b'x'; 128]);
     group.bench_function("encode a batch", |bencher| {
         bencher.iter(|| {
-            let mut batch = BatchWriter::with_capacity(32 * 200);
+            let mut batch = BatchWriter::new(Vec::with_capacity(32 * 200));
             (0..32).for_each(|_| {
                 batch.push(0, black_box(&body), [b"UNIQ_KEY\x017F0000010001251A69D7000000000001\x02"])
             });
-            batch.finish()
+            batch.finish(Into::into)
         });
     });
     let reply = Bytes::from(sink::record_of(&sink::topic("codec", 8, 128)).repeat(32));

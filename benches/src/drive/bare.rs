@@ -48,7 +48,7 @@ impl Bare {
             Work::Latency | Work::Idle => bail!("the bare socket only sends or consumes"),
         };
         let socket = wire::connect(&address)?;
-        let (replies, in_flight) = (Frames::new(socket.try_clone()?), load.in_flight as u64);
+        let (replies, in_flight) = (Frames::new(socket.try_clone()?), load.in_flight.unwrap_or(16) as u64);
         Ok(Self { socket, replies, requests, messages_per_request, most_messages: load.backlog, in_flight })
     }
 }
@@ -102,10 +102,10 @@ fn send_frame(load: &Load, index: usize, queue_id: i32) -> Vec<u8> {
         ..SendMessage::default()
     };
     if load.batch > 1 {
-        let mut batch = BatchWriter::with_capacity(0);
+        let mut batch = BatchWriter::new(Vec::new());
         (0..load.batch).for_each(|item| batch.push(0, &body, [id(item).as_bytes(), STAMP.as_bytes()]));
         (request.batch, request.properties, request.body) =
-            (Some(true), String::new(), batch.finish().concat().into());
+            (Some(true), String::new(), batch.finish(Into::into).concat().into());
     }
     let (mut frame, mut encoded) = (request.to_request(), Vec::new());
     frame.header.code = if load.batch > 1 { SendMessage::CODE_BATCH } else { SendMessage::CODE };

@@ -52,9 +52,10 @@ pub struct Load {
     /// Tasks that each await `send`.
     #[arg(long, default_value_t = 1)]
     pub threads: usize,
-    /// The bare socket's unanswered requests.
-    #[arg(long, default_value_t = 16)]
-    pub in_flight: usize,
+    /// The bare socket's unanswered requests (default: 16), or the results that liftmq's driver has
+    /// yet to await (default: more than the producer accepts, so that its back-pressure sets the pace).
+    #[arg(long)]
+    pub in_flight: Option<usize>,
     /// The bare socket's messages in a request.
     #[arg(long, default_value_t = 1)]
     pub batch: usize,
@@ -84,6 +85,8 @@ pub struct Round {
     pub seconds: f64,
     pub cpu_seconds: f64,
     pub peak_rss_bytes: u64,
+    /// The time that a JVM spent compiling.
+    pub jit_seconds: f64,
     pub p50_us: Option<f64>,
     pub p99_us: Option<f64>,
     pub p999_us: Option<f64>,

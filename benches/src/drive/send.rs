@@ -8,13 +8,13 @@ use tokio::task::JoinSet;
 
 use super::{Latencies, Load, Mode, Round, Stopwatch, on_schedule};
 
-/// More than the producer accepts at once, so that its own back-pressure sets the pace.
 const DELIVERIES_KEPT: usize = 16_384;
 const SENDS_PER_CLOCK_READ: usize = 64;
 
 pub struct Sender {
     pub producer: DefaultProducer,
     topics: Vec<String>,
+    deliveries_kept: usize,
     /// One array for all messages, as in the other drivers.
     body: &'static [u8],
 }
@@ -22,7 +22,12 @@ pub struct Sender {
 impl Sender {
     pub fn new(producer: DefaultProducer, load: &Load) -> Self {
         let name = |index| if index == 0 { load.topic.clone() } else { format!("{}-{index}", load.topic) };
-        Self { producer, topics: (0..load.topics).map(name).collect(), body: vec![b'x'; load.size].leak() }
+        Self {
+            producer,
+            topics: (0..load.topics).map(name).collect(),
+            deliveries_kept: load.in_flight.unwrap_or(DELIVERIES_KEPT),
+            body: vec![b'x'; load.size].leak(),
+        }
     }
 
     fn messages(&self) -> impl FnMut() -> Message {
@@ -54,10 +59,10 @@ impl Sender {
 
     async fn pipelined(&self, until: Instant, amend: impl Fn(Message, u64) -> Message) -> Result<u64> {
         let (mut next, mut sent) = (self.messages(), 0);
-        let mut deliveries = VecDeque::<Delivery>::with_capacity(DELIVERIES_KEPT);
+        let mut deliveries = VecDeque::<Delivery>::with_capacity(self.deliveries_kept);
         while Instant::now() < until {
             for _ in 0..SENDS_PER_CLOCK_READ {
-                if deliveries.len() == DELIVERIES_KEPT {
+                if deliveries.len() == self.deliveries_kept {
                     deliveries.pop_front().expect("it is full").await?;
                 }
                 deliveries.push_back(self.producer.send_async(amend(next(), sent)).await?);

@@ -171,13 +171,13 @@ impl Producer {
         {
             return Err(self.describe_flaw(message));
         }
-        let timeout = match &mut message.options {
-            None => tuning.timeout,
-            Some(options) if options.flaw.is_some() => return Err(self.describe_flaw(message)),
-            Some(options) => {
-                options.timeout.unwrap_or(tuning.timeout).saturating_sub(std::mem::take(&mut options.waited))
+        let mut timeout = self.timeout_of(message);
+        if let Some(options) = &mut message.options {
+            if options.flaw.is_some() {
+                return Err(self.describe_flaw(message));
             }
-        };
+            timeout = timeout.saturating_sub(std::mem::take(&mut options.waited));
+        }
         message.id.ensure(now);
         if body_len >= tuning.compression_threshold
             && let Some(codec) = tuning.codec

@@ -64,6 +64,8 @@ pub(super) struct Lane {
     in_flight: Vec<(usize, usize)>,
     /// Whether the lane is in the outbox's list of those with work.
     pub is_listed: bool,
+    /// Whether it stands in a broker's line of lanes that wait for a reply.
+    pub is_in_line: bool,
     /// Senders that wait for room pass through this one at a time, in order of arrival.
     pub turnstile: Arc<tokio::sync::Mutex<()>>,
     /// The size of the larger recent batches, which the next is given room for.
@@ -82,6 +84,7 @@ impl Lane {
             load: Load { broker, ..Load::default() },
             in_flight: Vec::new(),
             is_listed: false,
+            is_in_line: false,
             turnstile: Arc::default(),
             usual_batch: 1,
         }
@@ -107,8 +110,8 @@ impl Lane {
         }
     }
 
-    /// The batch that `entry` has to be pushed to, and whether that gives the dispatcher something
-    /// new to consider.
+    /// The index of the batch that `entry` has to be pushed to, and whether that gives the dispatcher
+    /// something new to consider.
     #[inline(always)]
     pub fn seat(
         &mut self,
@@ -117,7 +120,7 @@ impl Lane {
         tuning: &Tuning,
         ledger: &Arc<Ledger>,
         now: Instant,
-    ) -> (&mut Batch, bool) {
+    ) -> (usize, bool) {
         let may_batch = may_batch && entry.message.kind() == Kind::Plain;
         self.load.add(entry.weight());
         let open = may_batch.then(|| self.open_batch_for(entry, tuning)).flatten();
@@ -128,7 +131,7 @@ impl Lane {
             && batch.wire_size + entry.wire_size() < tuning.max_batch_bytes;
         // Only a change to the first batch is: it is new, it is full, or it has just been closed.
         let is_news = if open.is_some() { index == 0 && !batch.is_open } else { index <= 1 };
-        (batch, is_news)
+        (index, is_news)
     }
 
     #[inline(always)]

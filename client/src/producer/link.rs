@@ -1,10 +1,16 @@
 //! The producer's view of one broker: how much may be in flight, and what it adds to a message.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::topics::LaneId;
+
+/// From this many requests on, a batch that can still grow waits for a reply. Many lanes then take
+/// turns, rather than each sending a trickle.
+const BUSY_FROM_REQUESTS: usize = 4;
 const FIRST_LIMIT: usize = 8;
 const MAX_LIMIT: usize = 512;
 const MAX_BYTES_IN_FLIGHT: usize = 8 * 1024 * 1024;
@@ -22,6 +28,20 @@ pub(super) struct Link {
     pub stamp: Option<Arc<str>>,
     /// Failures since the last success, which lengthen the time for which it is avoided.
     pub failures: u32,
+    /// Lanes that gather messages while the broker is busy, each with the time when it leaves anyway.
+    pub line: VecDeque<(LaneId, Instant)>,
+}
+
+impl Link {
+    pub fn is_busy(&self) -> bool {
+        self.window.requests >= BUSY_FROM_REQUESTS
+    }
+
+    /// The first lane in line, if its turn has come.
+    pub fn next_in_line(&mut self, now: Instant) -> Option<LaneId> {
+        let (id, until) = *self.line.front()?;
+        (until <= now || !self.is_busy()).then(|| self.line.pop_front()).map(|_| id)
+    }
 }
 
 /// Limits the requests in flight, so that a slow broker gives back-pressure rather than busy errors.
@@ -29,6 +49,7 @@ pub(super) struct Window {
     limit: usize,
     requests: usize,
     bytes: usize,
+    /// The quickest reply, and when to forget it.
     quickest: Option<(Duration, Instant)>,
     shrunk_at: Option<Instant>,
 }
@@ -42,10 +63,6 @@ impl Default for Window {
 impl Window {
     pub fn is_empty(&self) -> bool {
         self.requests == 0
-    }
-
-    pub fn requests(&self) -> usize {
-        self.requests
     }
 
     pub fn has_room(&self) -> bool {
@@ -65,8 +82,8 @@ impl Window {
     /// Notes a success, before its request leaves the window.
     pub fn answered(&mut self, sent: Instant, now: Instant) {
         let took = now - sent;
-        let kept = self.quickest.filter(|(quickest, seen)| *quickest < took && now - *seen < BASELINE_LIFE);
-        let (quickest, _) = *self.quickest.insert(kept.unwrap_or((took, now)));
+        let kept = self.quickest.filter(|(quickest, until)| *quickest < took && now < *until);
+        let (quickest, _) = *self.quickest.insert(kept.unwrap_or_else(|| (took, now + BASELINE_LIFE)));
         if took > quickest + QUEUEING_TOLERATED {
             self.shrink(sent, now);
         } else if self.requests * 2 >= self.limit && took < quickest + QUEUEING_TOLERATED / 2 {
@@ -88,6 +105,15 @@ impl Window {
 pub(super) struct Links(Vec<Link>);
 
 impl Links {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// When a lane in line has next waited long enough.
+    pub fn next_turn(&self) -> Option<Instant> {
+        self.0.iter().filter_map(|link| link.line.front()).map(|(_, until)| *until).min()
+    }
+
     pub fn get(&mut self, broker: usize) -> &mut Link {
         if broker >= self.0.len() {
             self.0.resize_with(broker + 1, Link::default);

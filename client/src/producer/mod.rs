@@ -24,6 +24,7 @@ pub mod selector;
 mod service;
 mod spread;
 mod topic;
+mod topics;
 mod transaction;
 mod tuning;
 

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
@@ -13,15 +12,10 @@ use super::builder::Config;
 use super::lane::Lane;
 use super::ledger::Ledger;
 use super::topic::{Choice, Topic, UNROUTED, Unplaced};
+use super::topics::{LaneId, Topics};
 use super::{Outcome, SendError};
 use crate::Error;
 use crate::instance::Route;
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct LaneId {
-    pub topic: SmolStr,
-    pub lane: usize,
-}
 
 /// How a message asks to get in.
 #[derive(Clone, Copy)]
@@ -44,10 +38,9 @@ pub(super) struct Outbox {
     config: Arc<Config>,
     ledger: Arc<Ledger>,
     pub is_open: bool,
-    /// By the name that the application uses.
-    pub topics: FxHashMap<SmolStr, Topic>,
+    pub topics: Topics,
     pub budget: Budget,
-    /// Lanes with queued batches.
+    /// Lanes whose first batch the dispatcher has to consider.
     pub listed: VecDeque<LaneId>,
     /// New topics whose routes have to be looked up.
     pub unresolved: Vec<SmolStr>,
@@ -63,7 +56,7 @@ impl Outbox {
             config,
             ledger,
             is_open: true,
-            topics: FxHashMap::default(),
+            topics: Topics::default(),
             budget: Budget::default(),
             listed: VecDeque::new(),
             unresolved: Vec::new(),
@@ -79,8 +72,9 @@ impl Outbox {
         if !self.is_open {
             return Err(Refusal::Closed);
         }
-        let name = entry.message.topic.as_str();
-        let Some(topic) = self.topics.get_mut(name) else { return Err(Refusal::NewTopic) };
+        let Some((number, topic)) = self.topics.find(&entry.message.topic) else {
+            return Err(Refusal::NewTopic);
+        };
         topic.is_used = true;
         let index =
             topic.place(None, &entry.message, terms.choice, &self.config).map_err(Refusal::Unplaced)?;
@@ -96,19 +90,21 @@ impl Outbox {
             self.next_expiry = Some(entry.deadline);
             self.has_news = true;
         }
-        if index != UNROUTED && !std::mem::replace(&mut lane.is_listed, true) {
-            self.listed.push_back(LaneId { topic: entry.message.topic.clone(), lane: index });
-        }
         let may_batch = terms.may_batch && topic.may_batch;
         let (batch, is_news) = lane.seat(entry, may_batch, tuning, &self.ledger, terms.now);
-        self.has_news |= is_news;
-        Ok(batch)
+        if is_news {
+            self.has_news = true;
+            if index != UNROUTED && !std::mem::replace(&mut lane.is_listed, true) {
+                self.listed.push_back(LaneId { topic: number, lane: index });
+            }
+        }
+        Ok(&mut lane.queued[batch])
     }
 
     /// Makes a topic known, unless it is, and has its route looked up.
     pub fn add_topic(&mut self, name: &SmolStr) -> Result<(), Error> {
-        if self.is_open && !self.topics.contains_key(name) {
-            self.topics.insert(name.clone(), Topic::new(name, &self.config)?);
+        if self.is_open && self.topics.find(name).is_none() {
+            self.topics.insert(Topic::new(name, &self.config)?);
             self.unresolved.push(name.clone());
             self.has_news = true;
         }
@@ -125,7 +121,7 @@ impl Outbox {
         choices: Vec<Option<Result<Choice, Error>>>,
         broken: &mut BrokenKeys,
     ) {
-        let Some(topic) = self.topics.get_mut(name) else { return };
+        let Some((number, topic)) = self.topics.find(name) else { return };
         let may_batch = topic.may_batch && (self.config.tuning.batching || held.slots_used > 1);
         for (entry, choice) in std::mem::take(&mut held.entries).into_iter().zip(choices) {
             let placed = match choice.transpose() {
@@ -143,14 +139,11 @@ impl Outbox {
                     topic.lanes[UNROUTED].load.remove(1, entry.weight());
                     let (slot, lane) = (entry.slot, &mut topic.lanes[index]);
                     self.budget.tie(lane.load, &entry);
-                    held.board.redirect(
-                        slot,
-                        lane.seat(&entry, may_batch, &self.config.tuning, &self.ledger, held.created)
-                            .0
-                            .push(entry),
-                    );
+                    let (batch, _) =
+                        lane.seat(&entry, may_batch, &self.config.tuning, &self.ledger, held.created);
+                    held.board.redirect(slot, lane.queued[batch].push(entry));
                     if !std::mem::replace(&mut lane.is_listed, true) {
-                        self.listed.push_back(LaneId { topic: name.clone(), lane: index });
+                        self.listed.push_back(LaneId { topic: number, lane: index });
                     }
                 }
                 Err(error) => {
@@ -163,12 +156,12 @@ impl Outbox {
     }
 
     /// Has the dispatcher consider a lane again, if anything is queued in it.
-    pub fn list(&mut self, id: &LaneId) {
-        if let Some(lane) = self.topics.get_mut(&id.topic).map(|topic| &mut topic.lanes[id.lane])
+    pub fn list(&mut self, id: LaneId) {
+        if let Some(lane) = self.topics.lane(id)
             && !lane.queued.is_empty()
             && !std::mem::replace(&mut lane.is_listed, true)
         {
-            self.listed.push_back(id.clone());
+            self.listed.push_back(id);
         }
     }
 
@@ -186,7 +179,7 @@ impl Outbox {
     /// Takes no more, and fails whatever is still queued.
     pub fn close(&mut self) {
         self.is_open = false;
-        self.topics.clear();
+        self.topics = Topics::default();
         self.budget = Budget::default();
     }
 }

@@ -12,11 +12,12 @@ use crate::instance::Broker;
 use crate::message::Kind;
 use crate::{Error, ErrorKind, Queue};
 
-/// A batch that can still grow waits for a reply while its lane has a request with the broker, or
-/// the producer has this many. Many lanes then take turns, rather than each sending a trickle.
-const BUSY_FROM_REQUESTS: usize = 4;
-/// It waits no longer than this, however slow the reply.
-const LONGEST_GATHERING: Duration = Duration::from_millis(5);
+/// A batch that can still grow waits no longer than this for a reply, however slow that is.
+const GATHERING: Duration = Duration::from_millis(5);
+/// Behind a long line it waits longer. This is about what a request costs a broker, so leaving
+/// sooner would only move the line there, in more and smaller requests.
+const GATHERING_PER_LANE_AHEAD: Duration = Duration::from_micros(40);
+const LONGEST_GATHERING: Duration = Duration::from_millis(25);
 /// How often a lane with no usable broker looks again.
 const RECHECK: Duration = Duration::from_millis(10);
 
@@ -27,6 +28,8 @@ pub(super) enum Plan {
     },
     /// Until a reply comes or, if given, this time.
     Wait(Option<Instant>),
+    /// In this broker's line, until its turn or this time.
+    Line(usize, Instant),
     /// Until the lane's own request is answered.
     Park,
     Fail(Error),
@@ -60,7 +63,20 @@ fn fitness(broker: &Broker, batch: &Batch) -> Fitness {
     }
 }
 
-pub(super) fn plan(lane: &Lane, batch: &Batch, spread: &mut Spread, links: &mut Links, now: Instant) -> Plan {
+/// `has_turn` says that the lane has come to the head of a line.
+pub(super) fn plan(
+    lane: &Lane,
+    has_turn: bool,
+    spread: &mut Spread,
+    links: &mut Links,
+    now: Instant,
+) -> Plan {
+    let batch = match lane.queued.front() {
+        None => return Plan::Park,
+        // Late members leave first, at the next sweep.
+        Some(batch) if batch.earliest <= now => return Plan::Wait(None),
+        Some(batch) => batch,
+    };
     let chosen = match &lane.target {
         Target::Queue(_, Tie::Ordered) if lane.has_any_in_flight() => return Plan::Park,
         Target::Queue(queue, Tie::Preferred) => {
@@ -105,11 +121,21 @@ pub(super) fn plan(lane: &Lane, batch: &Batch, spread: &mut Spread, links: &mut 
             }
         }
     };
-    let gathered_by = batch.created + LONGEST_GATHERING;
-    let is_busy = lane.in_flight_to(broker.index) > 0
-        || links.get(broker.index).window.requests() >= BUSY_FROM_REQUESTS;
-    if batch.is_open && is_busy && now < gathered_by {
-        return Plan::Wait(Some(gathered_by));
+    if batch.is_open {
+        let link = links.get(broker.index);
+        if lane.in_flight_to(broker.index) > 0 {
+            let until = batch.created + GATHERING;
+            if now < until {
+                return Plan::Wait(Some(until));
+            }
+        } else if link.is_busy() && !has_turn {
+            let wait =
+                (GATHERING_PER_LANE_AHEAD * link.line.len() as u32).clamp(GATHERING, LONGEST_GATHERING);
+            let until = batch.created + wait.min((batch.earliest - batch.created) / 2);
+            if now < until {
+                return Plan::Line(broker.index, until);
+            }
+        }
     }
     let is_free = !matches!(lane.target, Target::Queue(_, Tie::Pinned | Tie::Ordered));
     let messages = if links.get(broker.index).stamp.is_some() { batch.entries.len() } else { 1 };

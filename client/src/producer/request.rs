@@ -134,11 +134,11 @@ impl Envelope {
                 + entry.message.properties.len()
                 + Some(entry.wire_body().len()).filter(|len| *len < COPY_LIMIT).unwrap_or(0)
         };
-        let mut writer = BatchWriter::in_buffer(buffers.take(batch.entries.iter().map(copied).sum()));
+        let mut writer = BatchWriter::new(buffers.take(batch.entries.iter().map(copied).sum()));
         for entry in &batch.entries {
             writer.push(entry.message.get_flag(), entry.wire_body(), properties_of(entry, &tail));
         }
-        writer.finish_with(|buffer| buffers.lend(buffer))
+        writer.finish(|buffer| buffers.lend(buffer))
     }
 }
 

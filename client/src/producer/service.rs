@@ -98,7 +98,7 @@ impl Producer {
         let route = self.find_route(&topic.header.wire_name).await?;
         topic.link(&route);
         topic.route = Some(route.clone());
-        self.outbox.lock().topics.insert(name.into(), topic);
+        self.outbox.lock().topics.insert(topic);
         self.instance.announce_to(&route.brokers).await
     }
 
@@ -137,7 +137,7 @@ impl Member for Producer {
 
     fn topics(&self) -> Vec<String> {
         let mut topics = Vec::from_iter(self.reply_topics.lock().iter().cloned());
-        topics.extend(self.outbox.lock().topics.values().map(|topic| topic.header.wire_name.clone()));
+        topics.extend(self.outbox.lock().topics.iter().map(|topic| topic.header.wire_name.clone()));
         topics
     }
 
@@ -148,7 +148,7 @@ impl Member for Producer {
         for route in self.reply_topics.lock().iter().filter_map(|topic| instance.cached_route(topic)) {
             brokers.extend(route.brokers.iter().cloned());
         }
-        for topic in self.outbox.lock().topics.values() {
+        for topic in self.outbox.lock().topics.iter() {
             brokers.extend(topic.route.iter().flat_map(|route| route.brokers.clone()));
             brokers.extend(topic.lanes.iter().filter_map(|lane| match &lane.target {
                 Target::Queue(queue, _) if lane.load.messages > 0 => Some(queue.host().clone()),

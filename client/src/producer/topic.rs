@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use liftmq_remoting::protocol::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
 use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
 
 use super::builder::Config;
 use super::lane::{Lane, Target, Tie};
@@ -31,6 +32,8 @@ pub(super) enum Unplaced {
 }
 
 pub(super) struct Topic {
+    /// The name that the application uses.
+    pub name: SmolStr,
     pub header: Arc<TopicHeader>,
     pub route: Option<Arc<Route>>,
     /// Lanes are only added, so an index stays valid for as long as the topic.
@@ -55,6 +58,7 @@ impl Topic {
     pub fn new(name: &str, config: &Config) -> Result<Self> {
         let wire_name = config.settings.namespace.topic(name)?;
         Ok(Self {
+            name: name.into(),
             may_batch: !wire_name.starts_with(RETRY_PREFIX) && !wire_name.starts_with(DEAD_LETTER_PREFIX),
             header: Arc::new(TopicHeader::new(wire_name, config)),
             route: None,

@@ -21,13 +21,8 @@ pub struct BatchWriter {
 }
 
 impl BatchWriter {
-    /// `copied_bytes` is the expected size without the bodies of [`COPY_LIMIT`] or more.
-    pub fn with_capacity(copied_bytes: usize) -> Self {
-        Self::in_buffer(Vec::with_capacity(copied_bytes))
-    }
-
     /// Copies into `buffer`, which is empty.
-    pub fn in_buffer(buffer: Vec<u8>) -> Self {
+    pub fn new(buffer: Vec<u8>) -> Self {
         Self { copied: buffer, referenced: Vec::new() }
     }
 
@@ -55,12 +50,8 @@ impl BatchWriter {
         }
     }
 
-    pub fn finish(self) -> Vec<Bytes> {
-        self.finish_with(Bytes::from)
-    }
-
-    /// Like [`finish`](Self::finish), for a caller that wants its buffer back afterwards.
-    pub fn finish_with(self, freeze: impl FnOnce(Vec<u8>) -> Bytes) -> Vec<Bytes> {
+    /// `freeze` is `Bytes::from`, unless the caller wants its buffer back afterwards.
+    pub fn finish(self, freeze: impl FnOnce(Vec<u8>) -> Bytes) -> Vec<Bytes> {
         let (mut copied, mut taken) = (freeze(self.copied), 0);
         let mut segments = Vec::with_capacity(2 * self.referenced.len() + 1);
         for (at, body) in self.referenced {

@@ -1,4 +1,5 @@
-//! A short cut through the JSON header as brokers write it: flat ASCII, with no spaces and no escapes.
+//! A short cut through the JSON header as brokers write it: flat ASCII with sorted keys, and
+//! no spaces or escapes.
 //!
 //! Every reply of a 5.x broker has one, and a general parser takes three times as long over it.
 //! Whatever else comes is left to that parser.
@@ -14,26 +15,18 @@ pub(super) fn scan(text: &[u8]) -> Option<Header> {
     }
     let mut rest = Rest(text);
     let mut header =
-        Header { encoding: Encoding::Json, language: language_code(None), version: 0, ..Header::new(0) };
-    let mut has_code = false;
-    rest.object(|rest, key| {
-        match key {
-            b"code" => (header.code, has_code) = (rest.integer()?, true),
-            b"flag" => header.flag = rest.integer()?,
-            b"opaque" => header.opaque = rest.integer()?,
-            b"version" => header.version = rest.integer()?,
-            b"language" => header.language = language_code(Some(rest.string()?)),
-            b"remark" => header.remark = str::from_utf8(rest.string()?).ok()?.to_owned(),
-            b"serializeTypeCurrentRPC" => _ = rest.string()?,
-            b"extFields" => {
-                header.fields = Fields::with_capacity(rest.0.len());
-                rest.object(|rest, key| rest.string().map(|value| header.fields.push_raw(key, &[value])))?;
-            }
-            _ => return None,
-        }
-        Some(())
-    })?;
-    (has_code && rest.0.is_empty()).then_some(header)
+        Header { encoding: Encoding::Json, ..Header::new(rest.after(br#"{"code":"#)?.integer()?) };
+    if rest.after(br#","extFields":{"#).is_some() {
+        header.fields = rest.fields()?;
+    }
+    header.flag = rest.after(br#","flag":"#)?.integer()?;
+    header.language = language_code(Some(rest.after(br#","language":"#)?.string()?));
+    header.opaque = rest.after(br#","opaque":"#)?.integer()?;
+    if rest.after(br#","remark":"#).is_some() {
+        header.remark = str::from_utf8(rest.string()?).ok()?.to_owned();
+    }
+    header.version = rest.after(br#","serializeTypeCurrentRPC":"JSON","version":"#)?.integer()?;
+    (rest.0 == b"}").then_some(header)
 }
 
 /// Most strings are short, and a search of their first two words needs no call.
@@ -53,30 +46,31 @@ fn find_quote(text: &[u8]) -> Option<usize> {
 struct Rest<'a>(&'a [u8]);
 
 impl<'a> Rest<'a> {
-    #[inline]
-    fn skip(&mut self, byte: u8) -> Option<()> {
-        self.0.strip_prefix(&[byte]).map(|rest| self.0 = rest)
+    #[inline(always)]
+    fn after<const N: usize>(&mut self, literal: &[u8; N]) -> Option<&mut Self> {
+        (_, self.0) = self.0.split_first_chunk().filter(|(first, _)| *first == literal)?;
+        Some(self)
     }
 
+    /// The members of an object that has been opened, and its end.
     #[inline]
-    fn object(&mut self, mut member: impl FnMut(&mut Self, &'a [u8]) -> Option<()>) -> Option<()> {
-        self.skip(b'{')?;
-        if self.skip(b'}').is_some() {
-            return Some(());
+    fn fields(&mut self) -> Option<Fields> {
+        let mut fields = Fields::with_capacity(self.0.len());
+        if self.after(b"}").is_some() {
+            return Some(fields);
         }
         loop {
             let key = self.string()?;
-            self.skip(b':')?;
-            member(self, key)?;
-            if self.skip(b',').is_none() {
-                return self.skip(b'}');
+            fields.push_raw(key, &[self.after(b":")?.string()?]);
+            if self.after(b",").is_none() {
+                return self.after(b"}").map(|_| fields);
             }
         }
     }
 
     #[inline(always)]
     fn string(&mut self) -> Option<&'a [u8]> {
-        self.skip(b'"')?;
+        self.after(b"\"")?;
         let (string, rest) = self.0.split_at(find_quote(self.0)?);
         self.0 = &rest[1..];
         Some(string)

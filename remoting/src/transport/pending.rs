@@ -1,6 +1,7 @@
 //! A connection's unsent frames and unanswered calls. No I/O, and `now` is handed in.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
+use std::time::Duration;
 
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -13,6 +14,8 @@ use crate::protocol::{Frame, Header, MAX_FRAME_SIZE};
 const MAX_QUEUED_BYTES: usize = 2 * MAX_FRAME_SIZE;
 /// Calls of one priority are refused while this many of any are unanswered.
 const MAX_CALLS: [usize; 2] = [65_536, 32_768];
+/// A search for late calls walks them all, so searches are at least this far apart.
+const EXPIRY_GRAIN: Duration = Duration::from_millis(1);
 
 /// Runs once, on the connection's task or the caller's, so it must only pass the result on.
 pub type Completion = Box<dyn FnOnce(Result<Frame, CallError>) + Send>;
@@ -53,7 +56,8 @@ pub(super) struct Call {
 pub(super) struct Pending {
     next_opaque: i32,
     calls: FxHashMap<i32, Call>,
-    deadlines: BTreeSet<(Instant, i32)>,
+    /// When to look for late calls. Nearly all end in time, so they are not kept sorted.
+    next_deadline: Option<Instant>,
     queues: [VecDeque<Outgoing>; 2],
     queued_bytes: [usize; 2],
 }
@@ -96,7 +100,7 @@ impl Pending {
                 break;
             }
         }
-        self.deadlines.insert((deadline, self.next_opaque));
+        self.next_deadline = Some(self.next_deadline.map_or(deadline, |next| next.min(deadline)));
         self.calls.insert(self.next_opaque, Call { deadline, sent: false, completion });
         self.next_opaque
     }
@@ -117,7 +121,6 @@ impl Pending {
     /// Ends a call, and withdraws its frame if that has not left.
     pub fn remove(&mut self, opaque: i32) -> Option<Call> {
         let call = self.calls.remove(&opaque)?;
-        self.deadlines.remove(&(call.deadline, opaque));
         if !call.sent {
             self.withdraw_orphans();
         }
@@ -125,17 +128,17 @@ impl Pending {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.deadlines.first().map(|(deadline, _)| *deadline)
+        self.next_deadline
     }
 
     pub fn expire(&mut self, now: Instant) -> Vec<Call> {
-        let mut expired = Vec::new();
-        while let Some(&(deadline, opaque)) = self.deadlines.first()
-            && deadline <= now
-        {
-            self.deadlines.pop_first();
-            expired.extend(self.calls.remove(&opaque));
+        if self.next_deadline.is_none_or(|next| now < next) {
+            return Vec::new();
         }
+        let mut expired: Vec<_> =
+            self.calls.extract_if(|_, call| call.deadline <= now).map(|(_, call)| call).collect();
+        expired.sort_by_key(|call| call.deadline);
+        self.next_deadline = self.calls.values().map(|call| call.deadline.max(now + EXPIRY_GRAIN)).min();
         if expired.iter().any(|call| !call.sent) {
             self.withdraw_orphans();
         }

@@ -101,9 +101,9 @@ proptest! {
         let items: Vec<_> = items.into_iter().map(|(flag, len, properties)| {
             BatchItem { flag, body: vec![flag as u8; len].into(), properties: properties.into() }
         }).collect();
-        let mut writer = BatchWriter::with_capacity(0);
+        let mut writer = BatchWriter::new(Vec::new());
         items.iter().for_each(|item| writer.push(item.flag, &item.body, [&item.properties]));
-        prop_assert_eq!(batch::decode(&writer.finish().concat().into()), Ok(items));
+        prop_assert_eq!(batch::decode(&writer.finish(Into::into).concat().into()), Ok(items));
     }
 
     #[test]

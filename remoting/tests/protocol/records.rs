@@ -99,10 +99,10 @@ fn properties_that_are_not_utf8_are_read_lossily() {
 
 #[test]
 fn a_batch_is_javas_byte_for_byte() {
-    let mut writer = BatchWriter::with_capacity(0);
+    let mut writer = BatchWriter::new(Vec::new());
     writer.push(1, &"a".into(), [b"WAIT\x01true\x02", b"TAGS\x01eu\x02"]);
     writer.push(0, &"bc".into(), [b"KEYS\x01k\x02WAIT\x01true\x02"]);
-    assert_eq!(writer.finish().concat(), hex(JAVA_BATCH));
+    assert_eq!(writer.finish(Into::into).concat(), hex(JAVA_BATCH));
 }
 
 #[test]

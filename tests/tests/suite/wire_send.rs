@@ -107,11 +107,11 @@ async fn sends_are_checked_against_the_brokers_limits(cluster: Cluster) {
 }
 
 fn batch(line: &Line, header: &[(&str, &str)], messages: &[(Bytes, String)]) -> SendMessage {
-    let mut writer = BatchWriter::with_capacity(0);
+    let mut writer = BatchWriter::new(Vec::new());
     for ((body, properties), flag) in messages.iter().zip(0..) {
         writer.push(flag, body, [properties.as_bytes()]);
     }
-    SendMessage { batch: Some(true), ..line.message(writer.finish().concat(), header) }
+    SendMessage { batch: Some(true), ..line.message(writer.finish(Into::into).concat(), header) }
 }
 
 async fn a_batch_is_stored_as_it_is_with_consecutive_offsets(cluster: Cluster) {

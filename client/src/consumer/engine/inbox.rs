@@ -4,6 +4,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::Waker;
 use std::time::Duration;
 
@@ -50,6 +51,7 @@ pub(in crate::consumer) struct Inbox {
     takes_locks: bool,
     /// The calls that one of several queues gets until it shows that they end.
     usual_calls: usize,
+    least_prefetch: usize,
     /// The time between messages, and when the next is due.
     pace: Option<(Duration, Instant)>,
     is_paused: bool,
@@ -58,11 +60,14 @@ pub(in crate::consumer) struct Inbox {
     pub workers: Arc<Notify>,
     pub is_waking: bool,
     streams: Vec<Waker>,
+    /// Counts the events after which claimed messages must not be started. It is read without the lock.
+    pub interruptions: Arc<AtomicU64>,
 }
 
 impl Inbox {
     pub(super) fn new(options: &Options, counts: ConsumeCounts) -> Self {
         let calls = options.concurrency;
+        let batch_size = options.handler.as_ref().map_or(1, |handler| handler.batch_size);
         Self {
             tracks: FxHashMap::default(),
             budget: Budget::new(options.max_buffered_bytes),
@@ -78,12 +83,14 @@ impl Inbox {
             } else {
                 (calls - calls.div_ceil(4)).max(1)
             },
+            least_prefetch: batch_size.saturating_mul(2).max(PREFETCH_EACH.0),
             pace: options.rate_limit.map(|rate| (Duration::from_secs(1) / rate, Instant::now())),
             is_paused: false,
             is_closed: false,
             workers: Arc::default(),
             is_waking: false,
             streams: Vec::new(),
+            interruptions: Arc::default(),
         }
     }
 
@@ -192,6 +199,26 @@ impl Inbox {
         }
     }
 
+    /// Reduces an unordered claim to the message at `index`. Those before it were handled, and those
+    /// after it have not been started.
+    pub fn narrow(&mut self, id: TrackId, messages: &[Received], index: usize) {
+        self.counts.handled(index);
+        let Some(track) = self.tracks.get_mut(&id).filter(|track| track.owns(&messages[index])) else {
+            return;
+        };
+        // The page of the message at `index` stays, but an earlier one may have ended.
+        let freed: usize = messages[..index].iter().filter_map(|message| track.finish(message)).sum();
+        messages[index + 1..].iter().rev().for_each(|later| track.waiting.push_front(later.clone()));
+        let held = track.share.held - freed;
+        self.budget.set_held(&mut track.share, held);
+        self.offer(id);
+        self.feed_starved();
+    }
+
+    fn interrupt(&self) {
+        self.interruptions.fetch_add(1, Ordering::Relaxed);
+    }
+
     /// The broker has confirmed that it has a rejected message back.
     pub(super) fn handed_back(&mut self, id: TrackId, message: &Received) {
         let Some(track) = self.tracks.get_mut(&id).filter(|track| track.owns(message)) else { return };
@@ -241,7 +268,7 @@ impl Inbox {
 
     /// A queue pulls ahead until this many of its messages wait.
     pub(super) fn prefetch(&self) -> usize {
-        (PREFETCH_IN_ALL / self.ready.len().max(1)).clamp(PREFETCH_EACH.0, PREFETCH_EACH.1)
+        (PREFETCH_IN_ALL / self.ready.len().max(1)).min(PREFETCH_EACH.1).max(self.least_prefetch)
     }
 
     /// Has `waker` woken when there may be a message. All streams are: one may have stopped polling.
@@ -279,6 +306,7 @@ impl Inbox {
 
     /// Stops handing over the queue's messages, and cancels those that are out.
     pub(super) fn leave(&mut self, id: TrackId) {
+        self.interrupt();
         if let Some(track) = self.tracks.get_mut(&id) {
             track.is_leaving = true;
             track.run.ended.cancel();
@@ -297,6 +325,7 @@ impl Inbox {
     }
 
     pub(super) fn restart(&mut self, id: TrackId, position: Option<u64>) {
+        self.interrupt();
         if let Some(track) = self.tracks.get_mut(&id) {
             track.restart(position);
             self.budget.set_held(&mut track.share, 0);
@@ -345,6 +374,7 @@ impl Inbox {
 
     pub fn set_paused(&mut self, is_paused: bool) {
         self.is_paused = is_paused;
+        self.interrupt();
         self.wake_a_taker();
     }
 
@@ -354,6 +384,7 @@ impl Inbox {
 
     pub fn close(&mut self) {
         self.is_closed = true;
+        self.interrupt();
         self.workers.notify_waiters();
         self.wake_a_taker();
     }

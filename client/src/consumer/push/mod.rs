@@ -1,3 +1,4 @@
+mod burst;
 mod worker;
 
 use std::sync::Arc;

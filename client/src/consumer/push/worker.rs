@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering;
 
 use tokio::task::JoinSet;
 
+use super::burst::Bursts;
 use crate::consumer::engine::{Claim, Engine};
 use crate::consumer::handler::{Caller, Verdicts};
 
-const CALLS_PER_TURN: u32 = 256;
+const CALLS_PER_TURN: usize = 256;
 
 pub(super) fn spawn(engine: &Arc<Engine>) -> JoinSet<()> {
     (0..engine.group.options().concurrency).map(|_| work(engine.clone())).collect()
@@ -18,6 +19,7 @@ async fn work(engine: Arc<Engine>) {
     let options = engine.group.options();
     let Some(handler) = &options.handler else { return };
     let mut caller = Caller::new(handler, &engine.group);
+    let mut bursts = Bursts::new(&engine, handler.batch_size);
     let wake = engine.inbox.lock().workers.clone();
     let mut messages = Vec::new();
     let mut finished: Option<(_, Verdicts)> = None;
@@ -35,8 +37,10 @@ async fn work(engine: Arc<Engine>) {
             inbox.is_waking &= !std::mem::take(&mut was_woken);
             // Handlers that never wait would starve the tasks that fetch and commit. The turn is given
             // up between calls, when this worker holds nothing that a commit has to wait for.
-            (calls_in_a_row < CALLS_PER_TURN)
-                .then(|| inbox.claim(handler.batch_size, |message| messages.push(message)))
+            (calls_in_a_row < CALLS_PER_TURN).then(|| {
+                let most = bursts.as_mut().map_or(handler.batch_size, Bursts::begin);
+                inbox.claim(most, |message| messages.push(message))
+            })
         };
         let Some(claim) = claim else {
             calls_in_a_row = 0;
@@ -45,8 +49,12 @@ async fn work(engine: Arc<Engine>) {
         };
         match claim {
             Claim::Taken(track) => {
-                finished = Some((track, caller.call(&messages).await));
-                calls_in_a_row += 1;
+                calls_in_a_row += messages.len().div_ceil(handler.batch_size);
+                let verdicts = match &mut bursts {
+                    Some(bursts) => bursts.call(&engine, &mut caller, track, &mut messages).await,
+                    None => caller.call(&messages).await,
+                };
+                finished = Some((track, verdicts));
             }
             Claim::NotBefore(due) => tokio::time::sleep_until(due).await,
             Claim::Empty => {

@@ -3,21 +3,25 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use liftmq_remoting::transport::{CallError, CloseReason};
+use liftmq_remoting::transport::{CallError, CloseReason, Connection};
 use rustc_hash::FxHashMap;
 use tokio::time::Instant;
 
 use super::{Attempt, Dispatcher, Signal};
 use crate::producer::batch::BrokenKeys;
-use crate::producer::outbox::{LaneId, Outbox};
+use crate::producer::outbox::Outbox;
 use crate::producer::plan::{self, Plan};
 use crate::producer::request::Envelope;
 use crate::producer::topic::Topic;
+use crate::producer::topics::LaneId;
 use crate::producer::{Outcome, retry};
 use crate::{Error, ErrorKind, Queue, clock};
 
 /// Sweeps for late messages walk every batch, so they are at least this far apart.
 const EXPIRY_GRAIN: Duration = Duration::from_millis(1);
+
+/// The index of the broker that the last request of this turn went to, and the connection.
+type Way = (usize, Connection);
 
 impl Dispatcher {
     /// Sends what can leave, and returns when to look again if nothing else happens.
@@ -27,13 +31,16 @@ impl Dispatcher {
         let outbox = &mut *guard;
         let pending = outbox.budget.load.messages;
         for name in std::mem::take(&mut outbox.unresolved) {
-            let wire_name = outbox.topics[&name].header.wire_name.clone();
-            self.look_up(name, wire_name);
+            if let Some(topic) = outbox.topics.get_mut(&name) {
+                self.look_up(name, topic.header.wire_name.clone());
+            }
         }
         if outbox.next_expiry.is_some_and(|next| next <= now) {
             self.expire(outbox, now);
         }
-        let due = [self.pick(outbox, now), outbox.next_expiry].into_iter().flatten().min();
+        self.advance_lines(outbox, now);
+        let due =
+            [self.pick(outbox, now), self.links.next_turn(), outbox.next_expiry].into_iter().flatten().min();
         let has_made_room = outbox.budget.load.messages < pending;
         let load = outbox.budget.load;
         drop(guard);
@@ -45,9 +52,27 @@ impl Dispatcher {
         // Encoding is the costly part, and senders need not wait for it.
         let mut leaving = std::mem::take(&mut self.leaving);
         let now_millis = if leaving.is_empty() { 0 } else { clock::now_millis() };
-        leaving.drain(..).for_each(|attempt| self.submit(attempt, now, now_millis));
+        let mut way = None;
+        leaving.drain(..).for_each(|attempt| self.submit(attempt, &mut way, now, now_millis));
         self.leaving = leaving;
         due
+    }
+
+    /// Lets the lanes that have waited longest go first.
+    fn advance_lines(&mut self, outbox: &mut Outbox, now: Instant) {
+        for broker in 0..self.links.count() {
+            while let Some(id) = self.links.get(broker).next_in_line(now) {
+                let Some(topic) = outbox.topics.at(id.topic) else { continue };
+                let Some(lane) = topic.lanes.get_mut(id.lane) else { continue };
+                lane.is_in_line = false;
+                if let Plan::Go { queue, could_fail_over } =
+                    plan::plan(lane, true, &mut topic.spread, &mut self.links, now)
+                {
+                    self.depart(id, topic, queue, could_fail_over, now);
+                }
+                outbox.list(id);
+            }
+        }
     }
 
     /// Gives each lane one batch at a time, in turn, until all have to wait.
@@ -55,25 +80,22 @@ impl Dispatcher {
         let mut due = None;
         let mut waiting = VecDeque::new();
         while let Some(id) = outbox.listed.pop_front() {
-            let Some(topic) = outbox.topics.get_mut(&id.topic).filter(|topic| id.lane < topic.lanes.len())
-            else {
-                continue;
-            };
-            let lane = &mut topic.lanes[id.lane];
-            let plan = match lane.queued.front() {
-                // Late members leave first, at the next sweep.
-                Some(batch) if batch.earliest <= now => Plan::Wait(None),
-                Some(batch) => plan::plan(lane, batch, &mut topic.spread, &mut self.links, now),
-                None => Plan::Park,
-            };
-            match plan {
+            let Some(topic) = outbox.topics.at(id.topic) else { continue };
+            let Some(lane) = topic.lanes.get_mut(id.lane) else { continue };
+            match plan::plan(lane, false, &mut topic.spread, &mut self.links, now) {
                 Plan::Go { queue, could_fail_over } => {
-                    self.depart(&id, topic, queue, could_fail_over, now);
+                    self.depart(id, topic, queue, could_fail_over, now);
                     outbox.listed.push_back(id);
                 }
                 Plan::Wait(until) => {
                     due = [due, until].into_iter().flatten().min();
                     waiting.push_back(id);
+                }
+                Plan::Line(broker, until) => {
+                    lane.is_listed = false;
+                    if !std::mem::replace(&mut lane.is_in_line, true) {
+                        self.links.get(broker).line.push_back((id, until));
+                    }
                 }
                 Plan::Park => lane.is_listed = false,
                 Plan::Fail(error) => {
@@ -92,7 +114,7 @@ impl Dispatcher {
         due
     }
 
-    fn depart(&mut self, id: &LaneId, topic: &mut Topic, queue: Queue, could_fail_over: bool, now: Instant) {
+    fn depart(&mut self, id: LaneId, topic: &mut Topic, queue: Queue, could_fail_over: bool, now: Instant) {
         let (lane, broker) = (&mut topic.lanes[id.lane], queue.host().index);
         let link = self.links.get(broker);
         let mut batch = match lane.queued.front_mut() {
@@ -113,7 +135,7 @@ impl Dispatcher {
             key_in_header: topic.key_in_header,
         };
         self.leaving.push(Box::new(Attempt {
-            lane: id.clone(),
+            lane: id,
             slots: batch.irregular_slots(),
             wire_size: batch.wire_size,
             was_batch_frame: envelope.is_batch_frame(&batch),
@@ -127,7 +149,7 @@ impl Dispatcher {
         }));
     }
 
-    fn submit(&mut self, mut attempt: Box<Attempt>, now: Instant, now_millis: i64) {
+    fn submit(&mut self, mut attempt: Box<Attempt>, way: &mut Option<Way>, now: Instant, now_millis: i64) {
         let (producer, id) = (&self.producer, self.next_attempt);
         self.next_attempt += 1;
         let born = now_millis - now.saturating_duration_since(attempt.batch.created).as_millis() as i64;
@@ -135,16 +157,20 @@ impl Dispatcher {
         let signals = producer.signals.clone();
         let reply = move |result| drop(signals.send(Signal::Reply(id, result)));
 
-        let master = attempt.envelope.queue.host().master();
-        match master.map(|address| (producer.instance.finish(&address, &mut request), address)) {
-            Some((Ok(call), address)) => {
-                attempt.call = call;
-                let connection = producer.instance.pool.connection(&address);
+        let broker = attempt.envelope.queue.host();
+        if way.as_ref().is_none_or(|(index, _)| *index != broker.index) {
+            *way = broker.master().map(|address| (broker.index, producer.instance.pool.connection(&address)));
+        }
+        match way {
+            Some((_, connection)) => {
+                match producer.instance.finish(connection.address(), &mut request) {
+                    Ok(call) => attempt.call = call,
+                    Err(error) => return self.fail_unsent(attempt, error, now),
+                }
                 connection.submit(request, attempt.deadline, Box::new(reply));
-                attempt.connection = Some(connection);
+                attempt.connection = Some(connection.clone());
             }
             None => reply(Err(CallError::Closed { reason: CloseReason::Local, sent: false })),
-            Some((Err(error), _)) => return self.fail_unsent(attempt, error, now),
         }
         self.attempts.insert(id, attempt);
     }
@@ -158,23 +184,23 @@ impl Dispatcher {
             .values_mut()
             .filter(|attempt| attempt.batch.earliest <= now && attempt.deadline > now);
         for attempt in overdue {
-            let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { continue };
+            let Some(topic) = outbox.topics.at(attempt.lane.topic) else { continue };
             let text = format!("the deadline passed with no reply from {}", attempt.describe_broker());
             let late = Error::new(ErrorKind::Timeout, text);
             let (load, broken) =
-                (&mut topic.lanes[attempt.lane.lane].load, broken.entry(attempt.lane.clone()).or_default());
+                (&mut topic.lanes[attempt.lane.lane].load, broken.entry(attempt.lane).or_default());
             outbox.budget.fail_where(load, &mut attempt.batch, Outcome::Unknown, broken, |entry, broken| {
                 entry.doomed |= broken.holds_back(entry);
                 (entry.deadline <= now).then(|| late.clone())
             });
         }
-        for (name, topic) in &mut outbox.topics {
+        for (number, topic) in outbox.topics.numbered() {
             for lane in 0..topic.lanes.len() {
-                let broken = broken.remove(&LaneId { topic: name.clone(), lane }).unwrap_or_default();
+                let broken = broken.remove(&LaneId { topic: number, lane }).unwrap_or_default();
                 outbox.budget.sweep(topic, lane, broken, now);
             }
         }
-        let queued = outbox.topics.values().flat_map(|topic| &topic.lanes).flat_map(|lane| &lane.queued);
+        let queued = outbox.topics.iter().flat_map(|topic| &topic.lanes).flat_map(|lane| &lane.queued);
         let batches = queued.chain(self.attempts.values().map(|attempt| &attempt.batch));
         let earliest = batches.filter(|batch| !batch.entries.is_empty()).map(|batch| batch.earliest).min();
         outbox.next_expiry = earliest.map(|earliest| earliest.max(now + EXPIRY_GRAIN));

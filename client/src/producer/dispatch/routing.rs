@@ -62,12 +62,10 @@ impl Dispatcher {
     pub(super) fn route_changed(&mut self, wire_topic: &str) {
         let Some(route) = self.producer.instance.cached_route(wire_topic) else { return };
         let mut outbox = self.producer.outbox.lock();
-        for (name, topic) in
-            outbox.topics.iter_mut().filter(|(_, topic)| topic.header.wire_name == wire_topic)
-        {
+        for (_, topic) in outbox.topics.numbered().filter(|(_, topic)| topic.header.wire_name == wire_topic) {
             let Some(old) = topic.route.take_if(|old| !Arc::ptr_eq(old, &route)) else { continue };
             if old.writable != route.writable {
-                self.producer.reporter.report(route.change_event(name.to_string()));
+                self.producer.reporter.report(route.change_event(topic.name.to_string()));
             }
             topic.link(&route);
             topic.route = Some(route.clone());
@@ -77,9 +75,14 @@ impl Dispatcher {
 
     pub(super) fn forget_idle_topics(&mut self) {
         let declared = &self.producer.config.tuning.topics;
-        self.producer.outbox.lock().topics.retain(|name, topic| {
-            let is_wanted = topic.route.is_none() || declared.iter().any(|declared| declared == name);
-            std::mem::take(&mut topic.is_used) || is_wanted || !topic.is_idle()
+        let topics = &mut self.producer.outbox.lock().topics;
+        let idle = topics.numbered().filter_map(|(_, topic)| {
+            let is_wanted = topic.route.is_none() || declared.iter().any(|declared| *declared == topic.name);
+            let is_kept = std::mem::take(&mut topic.is_used) || is_wanted || !topic.is_idle();
+            (!is_kept).then(|| topic.name.clone())
         });
+        for name in idle.collect::<Vec<_>>() {
+            topics.remove(&name);
+        }
     }
 }

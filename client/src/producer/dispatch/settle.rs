@@ -11,6 +11,7 @@ use super::{Attempt, Dispatcher};
 use crate::producer::Outcome;
 use crate::producer::batch::BrokenKeys;
 use crate::producer::budget::Tally;
+use crate::producer::lane::Lane;
 use crate::producer::outbox::Outbox;
 use crate::producer::receipt::{Receipt, Stored};
 use crate::producer::request::{self, KeyInHeader};
@@ -32,10 +33,10 @@ pub(super) struct Success {
 
 impl Attempt {
     fn leave_lane(&self, outbox: &mut Outbox) {
-        if let Some(topic) = outbox.topics.get_mut(&self.lane.topic) {
-            topic.lanes[self.lane.lane].count_in_flight(self.envelope.queue.host().index, -1);
+        if let Some(lane) = outbox.topics.lane(self.lane) {
+            lane.count_in_flight(self.envelope.queue.host().index, -1);
         }
-        outbox.list(&self.lane);
+        outbox.list(self.lane);
     }
 
     pub(super) fn describe_broker(&self) -> String {
@@ -106,8 +107,7 @@ impl Dispatcher {
         let outbox = &mut *guard;
         for Success { attempt, stored, tally } in &mut self.successes {
             attempt.leave_lane(outbox);
-            let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { continue };
-            let load = &mut topic.lanes[attempt.lane.lane].load;
+            let Some(Lane { load, .. }) = outbox.topics.lane(attempt.lane) else { continue };
             match tally {
                 Some(tally) => outbox.budget.release_tally(load, *tally),
                 None => attempt.batch.entries.iter().for_each(|entry| outbox.budget.release(load, entry)),
@@ -158,7 +158,7 @@ impl Dispatcher {
         let fault = Fault::of(call, &error);
         self.blame(&attempt, fault, call, now);
         self.producer.observer.request_failed();
-        tracing::debug!(target: "liftmq", topic = %attempt.lane.topic, %error, "a send request failed");
+        tracing::debug!(target: "liftmq", topic = %attempt.envelope.topic.wire_name, %error, "a send request failed");
 
         let history = &mut attempt.batch.history;
         history.ambiguous = attempt.was_ambiguous || fault.is_ambiguous();
@@ -219,11 +219,11 @@ impl Dispatcher {
     }
 
     fn requeue(&mut self, attempt: Box<Attempt>, halve: bool, now: Instant, adjust: impl FnOnce(&mut Topic)) {
-        let id = attempt.lane.clone();
+        let id = attempt.lane;
         let Attempt { mut batch, .. } = *self.land(attempt, |_, _| {});
         let mut guard = self.producer.outbox.lock();
         let outbox = &mut *guard;
-        let Some(topic) = outbox.topics.get_mut(&id.topic) else { return };
+        let Some(topic) = outbox.topics.at(id.topic) else { return };
         adjust(topic);
         let lane = &mut topic.lanes[id.lane];
         let (outcome, mut broken) = (batch.history.outcome(), BrokenKeys::default());
@@ -239,12 +239,12 @@ impl Dispatcher {
         for batch in [Some(batch), front].into_iter().flatten() {
             topic.lanes[id.lane].queued.push_front(batch);
         }
-        outbox.list(&id);
+        outbox.list(id);
     }
 
     fn give_up(&mut self, attempt: Box<Attempt>, outcome: Outcome, error: &Error, now: Instant) {
         self.land(attempt, |outbox, attempt| {
-            let Some(topic) = outbox.topics.get_mut(&attempt.lane.topic) else { return };
+            let Some(topic) = outbox.topics.at(attempt.lane.topic) else { return };
             let (load, mut broken) = (&mut topic.lanes[attempt.lane.lane].load, BrokenKeys::default());
             outbox
                 .budget

@@ -86,13 +86,13 @@ async fn packed_batches_are_unpacked_resumed_within_and_retried_singly(cluster: 
     let packed = |put: &mut PutTopic| put.attributes = "+queue.type=BatchCQ".into();
     cluster.put_topic_with(&stage.topic, &[BROKER_A], 1, packed).await;
     for numbers in [0..5, 5..10] {
-        let mut writer = batch::BatchWriter::with_capacity(0);
+        let mut writer = batch::BatchWriter::new(Vec::new());
         for text in texts(numbers) {
             let properties = format!("UNIQ_KEY\u{1}ID{text}\u{2}");
             writer.push(0, &text.into(), [properties.as_bytes()]);
         }
         let as_batch = |send: &mut SendMessage| send.batch = Some(true);
-        cluster.send_raw_with(&stage.first(), writer.finish().concat(), &[], as_batch).await;
+        cluster.send_raw_with(&stage.first(), writer.finish(Into::into).concat(), &[], as_batch).await;
     }
     assert!(cluster.await_stored(&stage.topic, 10).await.iter().all(|record| record.is_packed_batch()));
     cluster.commit(&stage.group, &stage.first(), 2).await;

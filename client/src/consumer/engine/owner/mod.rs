@@ -28,6 +28,8 @@ const PARALLEL_HAND_BACKS: usize = 4;
 /// An unchanged offset is committed again this often. The last owner's late commit may have
 /// overwritten it, and a broker that crashed, or was away, may not have it.
 const RESTATE_INTERVAL: Duration = Duration::from_secs(5);
+/// With hundreds of queues it is less often, or an idle consumer would do little else.
+const RESTATE_GAP: Duration = Duration::from_millis(20);
 /// Beyond the grace, for a worker to report the call that it has dropped.
 const DRAIN_MARGIN: Duration = Duration::from_millis(500);
 
@@ -212,7 +214,8 @@ impl Owner {
             Done::CommitDue => {}
             Done::RestateDue => {
                 self.must_restate = true;
-                self.after(RESTATE_INTERVAL, async { Done::RestateDue });
+                let queues = self.engine.inbox.lock().tracks.len() as u32;
+                self.after(RESTATE_INTERVAL.max(RESTATE_GAP * queues), async { Done::RestateDue });
             }
             Done::Committed { offset, result, requests } => {
                 requests.into_iter().for_each(|request| drop(request.send(result.clone())));
