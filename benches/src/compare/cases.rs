@@ -1,4 +1,5 @@
 //! What is compared. A peer may be entered at several settings, and its fastest counts.
+//! liftmq's driver keeps as many messages in flight as the peers' do.
 
 use std::fmt;
 
@@ -82,7 +83,7 @@ pub fn all() -> Vec<Case> {
         add(server, "consume", "`PushConsumer`, one message a call", "consume", 128, &[
             (Liftmq, ""),
             (Liftmq, "--one-thread"),
-            (Java, "--batch 32 --threads 2"),
+            (Java, "-Xmx1g --batch 32 --threads 2"),
             (Java, "-Xmx1g --batch 32 --threads 1"),
             (Go, "--batch 32 --threads 8"),
             (Bare, "--in-flight 32"),
@@ -107,23 +108,21 @@ pub fn all() -> Vec<Case> {
         ]);
         add(server, "callers", "64 tasks that each await `send`", "send", 128, &callers);
         add(server, "unbatched", "Batching off on both sides", "send", 128, &[
-            (Liftmq, "--mode unbatched"),
+            (Liftmq, "--mode unbatched --in-flight 1024"),
             (Liftmq, "--mode async"),
-            (Java, "--mode async --in-flight 256"),
             (Java, "--mode async --in-flight 1024"),
             (Go, "--mode async --in-flight 256"),
             (Bare, "--in-flight 256"),
         ]);
         add(server, "ordered", "Ordered sends over 1,000 keys", "send", 128, &[
-            (Liftmq, "--mode ordered"),
-            (Liftmq, "--mode async"),
+            (Liftmq, "--mode ordered --in-flight 8192"),
+            (Liftmq, "--mode async --in-flight 8192"),
             (Java, "--mode ordered --threads 64"),
             (Go, "--mode ordered --threads 64"),
         ]);
         add(server, "async-128", "`send_async` against the peers' batching, 128 B", "send", 128, &[
-            (Liftmq, ""),
-            (Liftmq, "--one-thread"),
-            (Java, "--mode batch --batch 256 --in-flight 16"),
+            (Liftmq, "--in-flight 8192"),
+            (Liftmq, "--in-flight 8192 --one-thread"),
             (Java, "--mode batch --batch 1024 --in-flight 8"),
             (Java, "--mode auto-batch --batch 256 --in-flight 8192"),
             (Go, "--mode batch --batch 256 --in-flight 16"),
@@ -131,7 +130,7 @@ pub fn all() -> Vec<Case> {
             (Bare, "--batch 1024 --in-flight 8"),
         ]);
         add(fresh(1024), "async-1k", "The same, 1 KiB", "send", 1024, &[
-            (Liftmq, ""),
+            (Liftmq, "--in-flight 2048"),
             (Java, "--mode batch --batch 128 --in-flight 16"),
             (Go, "--mode batch --batch 128 --in-flight 16"),
             (Bare, "--batch 256 --in-flight 8"),
@@ -143,7 +142,8 @@ pub fn all() -> Vec<Case> {
             (Bare, "--batch 4 --in-flight 8"),
         ]);
         if server == Kind::Broker {
-            add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &callers);
+            let limits = [(Bare, "--batch 64 --in-flight 1"), (Bare, "--batch 32 --in-flight 2")];
+            add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
     }
     cases.extend(scale());

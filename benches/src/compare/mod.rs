@@ -20,12 +20,12 @@ use crate::drive::Round;
 pub struct Options {
     /// Runs only the cases whose id starts with one of these, such as `sink/` or `broker/async`.
     only: Vec<String>,
-    #[arg(long, default_value_t = 3)]
+    #[arg(long, default_value_t = 5)]
     rounds: usize,
-    #[arg(long, default_value_t = 2.0)]
+    #[arg(long, default_value_t = 1.5)]
     round_secs: f64,
-    /// For the Java client, and for a broker before its first case.
-    #[arg(long, default_value_t = 15.0)]
+    /// For a broker before its first case, and the least for the Java client, which goes on until its JIT is done.
+    #[arg(long, default_value_t = 10.0)]
     jvm_warmup_secs: f64,
     /// Leaves out these clients.
     #[arg(long, value_enum, value_delimiter = ',')]
@@ -71,8 +71,10 @@ fn run_case(case: &Case, server: &Server, options: &Options) -> Result<Outcome> 
         process.read_line().with_context(|| format!("{entrant} did not get ready"))?;
         running.push((process, topic, Entry::new(entrant)));
     }
-    for _ in 0..options.rounds {
-        for (process, topic, entry) in &mut running {
+    for first in 0..options.rounds {
+        // Each round starts with another client, as a broker speeds up and slows down over a run.
+        let (later, sooner) = running.split_at_mut(first % case.entrants.len().max(1));
+        for (process, topic, entry) in sooner.iter_mut().chain(later) {
             let before = server.settled_count(topic)?;
             let round: Round = serde_json::from_str(&process.ask("round")?)?;
             if case.work == "send" {

@@ -105,19 +105,20 @@ pub fn rounded(value: f64) -> String {
 /// Every entry of one case.
 pub fn details(outcome: &Outcome) -> String {
     let mut table = format!("### {}: {}\n\n", outcome.id, outcome.title);
-    table += "| Client | Settings | Messages a second | Slowest to fastest round | CPU a message | Cores | Peak memory | Failed | p50, p99, p99.9 |\n";
-    table += "|---|---|--:|--:|--:|--:|--:|--:|--:|\n";
+    table += "| Client | Settings | Messages a second | Slowest to fastest round | CPU a message | Cores | Of them, the JIT | Peak memory | Failed | p50, p99, p99.9 |\n";
+    table += "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n";
     for entry in &outcome.entries {
         let rates = entry.sorted(rate);
         let [slowest, fastest] =
             [rates.first(), rates.last()].map(|rate| rounded(rate.copied().unwrap_or(0.0)));
         let cores = entry.median(|round| Some(round.cpu_seconds / round.seconds)).unwrap_or(0.0);
+        let jit = entry.median(|round| Some(round.jit_seconds / round.seconds)).unwrap_or(0.0);
         let failed: u64 = entry.rounds.iter().map(|round| round.failed).sum();
         let latencies =
             entry.latencies().map(|all| format!("{} µs", all.map(rounded).join(" / "))).unwrap_or_default();
         let _ = writeln!(
             table,
-            "| {} | {} | {} | {slowest} to {fastest} | {:.3} µs | {cores:.3} | {:.0} MB | {failed} | {latencies} |",
+            "| {} | {} | {} | {slowest} to {fastest} | {:.3} µs | {cores:.3} | {jit:.2} | {:.0} MB | {failed} | {latencies} |",
             entry.client,
             entry.settings,
             rounded(entry.rate()),

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use liftmq_remoting::protocol::command::{BrokerData, Command, GetRoute, MASTER_ID, TopicRoute};
+use liftmq_remoting::transport::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{Instance, merge};
@@ -51,7 +52,16 @@ impl Instance {
     }
 
     /// The successful answers, of which there is at least one.
-    pub async fn ask_name_servers<C: Command + Sync>(&self, command: &C) -> Result<Vec<C::Reply>> {
+    ///
+    /// Boxed, or the code of this large future would be copied into each of its callers.
+    pub fn ask_name_servers<'a, C: Command<Reply: Send> + Sync>(
+        &'a self,
+        command: &'a C,
+    ) -> BoxFuture<'a, Result<Vec<C::Reply>>> {
+        Box::pin(self.ask_with_successors(command))
+    }
+
+    async fn ask_with_successors<C: Command + Sync>(&self, command: &C) -> Result<Vec<C::Reply>> {
         let servers = self.name_servers().await?;
         let failure = match self.ask_each(&servers, command).await {
             Err(error) if error.kind() == ErrorKind::NoNameServer => error,

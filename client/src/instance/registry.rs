@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
@@ -59,11 +60,11 @@ impl Lease {
     pub async fn release(self, deadline: Instant) {
         let instance = self.instance.clone();
         if let Some(tracer) = &instance.tracer {
-            tracer.flush(&instance, deadline).await;
+            tracer.flush(&instance, deadline).boxed().await;
         }
         // The seat stays taken until the brokers know, so that a successor gets a different client id.
         if self.withdraw() {
-            instance.unregister(&self.role, deadline).await;
+            instance.unregister(&self.role, deadline).boxed().await;
         }
         drop(self);
         if instance.stop.is_cancelled() {

@@ -11,9 +11,13 @@ use super::topics::LaneId;
 /// From this many requests on, a batch that can still grow waits for a reply. Many lanes then take
 /// turns, rather than each sending a trickle.
 const BUSY_FROM_REQUESTS: usize = 4;
+/// A long line may have one for this many lanes, so that it does not stand still for each round trip.
+const LANES_PER_REQUEST: usize = 32;
 const FIRST_LIMIT: usize = 8;
 const MAX_LIMIT: usize = 512;
-const MAX_BYTES_IN_FLIGHT: usize = 8 * 1024 * 1024;
+/// Bytes in flight: at least, more for each microsecond of the quickest reply, and at most. That fills
+/// any path. More would be encoded long before it is written, and leave the processor's caches.
+const BYTES_IN_FLIGHT: (usize, usize, usize) = (1024 * 1024, 4096, 8 * 1024 * 1024);
 /// The window shrinks when replies take this much longer than the quickest. A broker turns a
 /// request away as busy after 200 ms in its queue.
 const QUEUEING_TOLERATED: Duration = Duration::from_millis(50);
@@ -34,13 +38,15 @@ pub(super) struct Link {
 
 impl Link {
     pub fn is_busy(&self) -> bool {
-        self.window.requests >= BUSY_FROM_REQUESTS
+        self.window.requests >= BUSY_FROM_REQUESTS.max(self.line.len() / LANES_PER_REQUEST)
     }
 
     /// The first lane in line, if its turn has come.
     pub fn next_in_line(&mut self, now: Instant) -> Option<LaneId> {
         let (id, until) = *self.line.front()?;
-        (until <= now || !self.is_busy()).then(|| self.line.pop_front()).map(|_| id)
+        (until <= now || (!self.is_busy() && self.window.has_room()))
+            .then(|| self.line.pop_front())
+            .map(|_| id)
     }
 }
 
@@ -49,6 +55,7 @@ pub(super) struct Window {
     limit: usize,
     requests: usize,
     bytes: usize,
+    most_bytes: usize,
     /// The quickest reply, and when to forget it.
     quickest: Option<(Duration, Instant)>,
     shrunk_at: Option<Instant>,
@@ -56,7 +63,14 @@ pub(super) struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { limit: FIRST_LIMIT, requests: 0, bytes: 0, quickest: None, shrunk_at: None }
+        Self {
+            limit: FIRST_LIMIT,
+            requests: 0,
+            bytes: 0,
+            most_bytes: BYTES_IN_FLIGHT.2,
+            quickest: None,
+            shrunk_at: None,
+        }
     }
 }
 
@@ -66,7 +80,7 @@ impl Window {
     }
 
     pub fn has_room(&self) -> bool {
-        self.requests < self.limit && self.bytes < MAX_BYTES_IN_FLIGHT
+        self.requests < self.limit && self.bytes < self.most_bytes
     }
 
     pub fn enter(&mut self, bytes: usize) {
@@ -84,6 +98,9 @@ impl Window {
         let took = now - sent;
         let kept = self.quickest.filter(|(quickest, until)| *quickest < took && now < *until);
         let (quickest, _) = *self.quickest.insert(kept.unwrap_or_else(|| (took, now + BASELINE_LIFE)));
+        let (least, per_microsecond, most) = BYTES_IN_FLIGHT;
+        self.most_bytes =
+            (least as u128 + per_microsecond as u128 * quickest.as_micros()).min(most as u128) as usize;
         if took > quickest + QUEUEING_TOLERATED {
             self.shrink(sent, now);
         } else if self.requests * 2 >= self.limit && took < quickest + QUEUEING_TOLERATED / 2 {
@@ -146,6 +163,18 @@ mod tests {
         assert_eq!(window.limit, MAX_LIMIT);
         round(&mut window, &mut now, Duration::from_millis(120));
         assert_eq!(window.limit, MAX_LIMIT / 2);
+    }
+
+    #[test]
+    fn a_longer_path_may_hold_more_bytes() {
+        let has_room_beside_4_mib = |took| {
+            let mut window = Window::default();
+            round(&mut window, &mut Instant::now(), took);
+            window.enter(4 * 1024 * 1024);
+            window.has_room()
+        };
+        assert!(!has_room_beside_4_mib(Duration::from_micros(100)));
+        assert!(has_room_beside_4_mib(Duration::from_millis(1)));
     }
 
     #[test]

@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use liftmq_remoting::transport::Handler;
+use liftmq_remoting::transport::{BoxFuture, Handler};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, mpsc};
 use tokio_util::sync::CancellationToken;
@@ -47,7 +48,7 @@ impl Producer {
     pub async fn open(
         config: Arc<Config>,
         stop: CancellationToken,
-    ) -> Result<(Arc<Self>, impl Future<Output = Result<()>> + Send + 'static)> {
+    ) -> Result<(Arc<Self>, BoxFuture<'static, Result<()>>)> {
         let lease = Lease::acquire(&config.settings, Role::Producer(config.group.clone()))?;
         let (reporter, events) = config.listener.open();
         let (signals, signal_receiver) = mpsc::unbounded_channel();
@@ -71,7 +72,8 @@ impl Producer {
             ledger,
         });
         lease.register(producer.clone());
-        try_join_all(producer.config.tuning.topics.iter().map(|topic| producer.declare(topic))).await?;
+        try_join_all(producer.config.tuning.topics.iter().map(|topic| producer.declare(topic).boxed()))
+            .await?;
 
         let (dispatcher, running) = (Dispatcher::new(producer.clone(), signal_receiver), producer.clone());
         let task = events.beside(async move {
@@ -89,7 +91,7 @@ impl Producer {
             lease.release(deadline).await;
             running.ledger.settle()
         });
-        Ok((producer, task))
+        Ok((producer, Box::pin(task)))
     }
 
     /// Finds a topic's route and greets its masters. Only all of them failing is an error.

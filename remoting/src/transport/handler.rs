@@ -43,7 +43,7 @@ fn respond(connection: &Connection, request: &Header, response: Frame) {
 }
 
 macro_rules! handlers {
-    ($($method:ident: $command:ident $(| $alias:ident)*,)*) => {
+    ($($(#[$doc:meta])* fn $dispatch:ident { $($method:ident: $command:ident $(| $alias:ident)*,)* })*) => {
         /// Receives a connection's requests and hears of its life, on both clients and servers.
         ///
         /// Methods run on the connection's task, so they must not block. Each request's default
@@ -55,9 +55,9 @@ macro_rules! handlers {
             /// The connection has ended, or never opened ([`CloseReason::Connect`]).
             fn closed(&self, connection: &Connection, reason: &CloseReason) {}
 
-            /// Sees every request first. An override passes those it wants served to [`dispatch`].
+            /// Sees every request first. A server overrides it, and passes those it wants served to [`dispatch`].
             fn request(&self, connection: &Connection, frame: Frame) {
-                dispatch(self, connection, frame);
+                dispatch_to_client(self, connection, frame);
             }
 
             /// Sends the response to a request that reached no typed method.
@@ -65,13 +65,13 @@ macro_rules! handlers {
                 respond(connection, request, response);
             }
 
-            $(fn $method(&self, command: $command, responder: Responder<$command>) {
+            $($(fn $method(&self, command: $command, responder: Responder<$command>) {
                 self.refuse(&responder.connection, &responder.request, unsupported(&responder.request));
-            })*
+            })*)*
         }
 
-        /// Decodes a request and calls the handler's method for it.
-        pub fn dispatch<H: Handler + ?Sized>(handler: &H, connection: &Connection, frame: Frame) {
+        $($(#[$doc])*
+        pub fn $dispatch<H: Handler + ?Sized>(handler: &H, connection: &Connection, frame: Frame) {
             let refusal = match frame.header.code {
                 $(<$command as Command>::CODE $(| $command::$alias)* => match $command::read(&frame) {
                     Ok(command) => {
@@ -83,7 +83,7 @@ macro_rules! handlers {
                 _ => unsupported(&frame.header),
             };
             handler.refuse(connection, &frame.header, refusal);
-        }
+        })*
     };
 }
 
@@ -92,52 +92,58 @@ fn unsupported(request: &Header) -> Frame {
 }
 
 handlers! {
-    get_route: GetRoute,
-    get_cluster_info: GetClusterInfo,
-    list_topics: ListTopics,
-    delete_route: DeleteRoute,
+    /// Decodes a request to a server, and calls the handler's method for it.
+    fn dispatch {
+        get_route: GetRoute,
+        get_cluster_info: GetClusterInfo,
+        list_topics: ListTopics,
+        delete_route: DeleteRoute,
 
-    send_message: SendMessage | CODE_V1 | CODE_BATCH | CODE_REPLY | CODE_REPLY_V1,
-    end_transaction: EndTransaction,
-    recall_message: RecallMessage,
+        send_message: SendMessage | CODE_V1 | CODE_BATCH | CODE_REPLY | CODE_REPLY_V1,
+        end_transaction: EndTransaction,
+        recall_message: RecallMessage,
 
-    pull: Pull | CODE_LITE,
-    send_back: SendBack,
-    query_offset: QueryOffset,
-    commit_offset: CommitOffset,
-    search_offset: SearchOffset,
-    get_max_offset: GetMaxOffset,
-    get_min_offset: GetMinOffset,
+        pull: Pull | CODE_LITE,
+        send_back: SendBack,
+        query_offset: QueryOffset,
+        commit_offset: CommitOffset,
+        search_offset: SearchOffset,
+        get_max_offset: GetMaxOffset,
+        get_min_offset: GetMinOffset,
 
-    heartbeat: Heartbeat,
-    unregister: Unregister,
-    get_members: GetMembers,
-    check_subscription: CheckSubscription,
-    lock_queues: LockQueues,
-    unlock_queues: UnlockQueues,
+        heartbeat: Heartbeat,
+        unregister: Unregister,
+        get_members: GetMembers,
+        check_subscription: CheckSubscription,
+        lock_queues: LockQueues,
+        unlock_queues: UnlockQueues,
 
-    pop: Pop,
-    ack: Ack,
-    batch_ack: BatchAck,
-    change_invisible_time: ChangeInvisibleTime,
+        pop: Pop,
+        ack: Ack,
+        batch_ack: BatchAck,
+        change_invisible_time: ChangeInvisibleTime,
 
-    put_topic: PutTopic,
-    delete_topic: DeleteTopic,
-    put_group: PutGroup,
-    delete_group: DeleteGroup,
-    get_topic_stats: GetTopicStats,
-    get_group_connections: GetGroupConnections,
-    get_consume_stats: GetConsumeStats,
-    get_topic_groups: GetTopicGroups,
-    reset_offsets: ResetOffsets,
-    query_by_key: QueryByKey,
-    view_message: ViewMessage,
+        put_topic: PutTopic,
+        delete_topic: DeleteTopic,
+        put_group: PutGroup,
+        delete_group: DeleteGroup,
+        get_topic_stats: GetTopicStats,
+        get_group_connections: GetGroupConnections,
+        get_consume_stats: GetConsumeStats,
+        get_topic_groups: GetTopicGroups,
+        reset_offsets: ResetOffsets,
+        query_by_key: QueryByKey,
+        view_message: ViewMessage,
+    }
 
-    check_transaction: CheckTransaction,
-    members_changed: MembersChanged,
-    adopt_offsets: AdoptOffsets,
-    get_consumer_status: GetConsumerStatus,
-    get_running_info: GetRunningInfo,
-    consume_directly: ConsumeDirectly,
-    push_reply: PushReply,
+    /// The same for a request to a client, which then links no decoder of the others.
+    fn dispatch_to_client {
+        check_transaction: CheckTransaction,
+        members_changed: MembersChanged,
+        adopt_offsets: AdoptOffsets,
+        get_consumer_status: GetConsumerStatus,
+        get_running_info: GetRunningInfo,
+        consume_directly: ConsumeDirectly,
+        push_reply: PushReply,
+    }
 }

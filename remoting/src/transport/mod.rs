@@ -21,6 +21,6 @@ pub use connection::{Connection, Request, parse_reply};
 pub use dial::{BoxFuture, Dial, Socket, TcpDial, connect_to_any};
 pub use driver::Endpoint;
 pub use error::{CallError, CloseReason};
-pub use handler::{Handler, Responder, dispatch};
+pub use handler::{Handler, Responder, dispatch, dispatch_to_client};
 pub use pending::{Completion, Priority};
 pub use pool::Pool;

@@ -63,6 +63,10 @@ impl Handler for Recorder {
         self.events.lock().push(reason.to_string());
     }
 
+    fn request(&self, connection: &Connection, frame: Frame) {
+        dispatch(self, connection, frame);
+    }
+
     fn get_max_offset(&self, command: GetMaxOffset, responder: Responder<GetMaxOffset>) {
         assert!(command.queue_id >= 0, "the handler was asked to panic");
         responder.reply(&OffsetReply { offset: command.queue_id.into() });

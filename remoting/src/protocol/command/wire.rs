@@ -2,7 +2,7 @@ use bytes::Bytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::protocol::{DecodeError, FieldValue, Frame, code, fastjson};
+use crate::protocol::{DecodeError, FieldValue, Fields, Frame, code, fastjson};
 
 /// A value that is spread over a frame's fields and body.
 pub trait Wire: Sized + Send + 'static {
@@ -25,6 +25,8 @@ pub trait Command: Wire {
 
     fn to_request(&self) -> Frame {
         let mut frame = Frame::new(Self::CODE);
+        // Enough for a pull, the commonest, which would otherwise grow six times.
+        frame.header.fields = Fields::with_capacity(512);
         self.write(&mut frame);
         frame
     }

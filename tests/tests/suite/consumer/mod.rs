@@ -4,6 +4,7 @@ mod allocators;
 mod bad_records;
 mod broadcast;
 mod budget;
+mod bursts;
 mod filters;
 mod flow;
 mod killed;

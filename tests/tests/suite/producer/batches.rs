@@ -18,6 +18,7 @@ behaviour!(
     delayed_messages_and_retry_topics_go_singly,
     no_batch_passes_32767_messages,
     the_largest_properties_are_safe_in_a_batch,
+    queues_that_wait_in_line_leave_without_a_reply_and_keep_their_order,
 );
 behaviour!([mock, apache5] a_timer_never_reaches_a_batch);
 
@@ -176,4 +177,26 @@ async fn the_largest_properties_are_safe_in_a_batch(cluster: Cluster) {
     assert_eq!(stored.len(), accepted.len());
     assert!(stored.iter().all(|record| record.properties().len() < 32_767 - 1024), "retries need room too");
     assert!(request_sizes(&scene).iter().any(|size| *size > 1));
+}
+
+async fn queues_that_wait_in_line_leave_without_a_reply_and_keep_their_order(cluster: Cluster) {
+    let scene = Scene::new(cluster, &[BROKER_A], 200, |builder| builder).await;
+    let keyed = |numbers: std::ops::Range<usize>| {
+        numbers.map(|number| scene.message(&number.to_string()).order_key(number as i32 % 200))
+    };
+    let held = scene.net.on(SENDS).times(4).hold_reply();
+    let unanswered = accept_all(&scene.producer, keyed(0..4)).await;
+    held.await_hits(4).await;
+    send_all(&scene.producer, keyed(4..200)).await;
+    held.lift();
+    receipts(unanswered).await;
+
+    let receipts = send_all(&scene.producer, keyed(200..3000)).await;
+    for (number, receipt) in (200..).zip(receipts) {
+        let after_warm_up = u64::from(receipt.queue().id() == 0);
+        assert_eq!(
+            (u64::from(receipt.queue().id()), receipt.offset()),
+            (number % 200, number / 200 + after_warm_up)
+        );
+    }
 }

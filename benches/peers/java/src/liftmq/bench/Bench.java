@@ -8,7 +8,10 @@ import java.io.PrintStream;
 
 /** Warms Apache's Java client up, then runs one measured round for each request on stdin. */
 public final class Bench {
-    private static final int WARMUP_ROUNDS = 4;
+    private static final double WARMUP_ROUND_SECS = 2;
+    private static final double SETTLED_JIT_SHARE = 0.03;
+    /** The warm-up ends after this many times its least length, whatever the JIT is doing. */
+    private static final int LONGEST_WARMUP = 6;
 
     private Bench() {}
 
@@ -42,13 +45,20 @@ public final class Bench {
         Runtime.getRuntime().halt(0);
     }
 
+    /** In several rounds, so that the JIT has also seen a round's start and end. */
+    private static void warmUp(Work work, double leastSecs) throws Exception {
+        long began = System.nanoTime();
+        double secs = 0;
+        double jitShare = 1;
+        while (secs < leastSecs || (jitShare > SETTLED_JIT_SHARE && secs < leastSecs * LONGEST_WARMUP)) {
+            jitShare = work.round(Math.min(WARMUP_ROUND_SECS, leastSecs)).jitShare();
+            secs = (System.nanoTime() - began) / 1e9;
+        }
+    }
+
     private static void serve(Work work, Options options, PrintStream results) throws Exception {
         work.start();
-        // Several rounds, so that the JIT has also seen a round's start and end. A backlog can cut them short.
-        long warmAt = System.nanoTime() + (long) (options.warmupSecs * 1e9);
-        while (System.nanoTime() - warmAt < 0) {
-            work.round(options.warmupSecs / WARMUP_ROUNDS);
-        }
+        warmUp(work, options.warmupSecs);
         results.println("{\"ready\":true}");
 
         BufferedReader input = new BufferedReader(new InputStreamReader(System.in, UTF_8));
