@@ -4,16 +4,14 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::time::SystemTime;
 
-use bytes::Bytes;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::record::{self, Version};
 use crate::{Trace, clock, names};
 
-/// Of everything that the bus stores.
-pub(crate) const VERSION: u32 = 1;
 /// These two leave room within a broker's 4 MiB for the rest of an envelope.
 const MAX_BODY_BYTES: usize = 3 * 1024 * 1024;
 const MAX_HEADER_BYTES: usize = 16 * 1024;
@@ -60,6 +58,9 @@ impl Origin {
 
 /// A message with its type, origin and headers, as an [`Interceptor`](crate::Interceptor) sees it.
 ///
+/// Through `serde_json` it has the form in which it is stored, and is checked as by [`parse`](Self::parse).
+/// Other serde formats are not supported, as the message within it stays JSON text.
+///
 /// ```
 /// let stored = br#"{"v":1,"id":"7f","model":"job","type":"Backup","sent_at":0,
 ///     "from":{"app":"api","node":"api-1","run":"c4"},"trace":{"id":"9b"},"body":{"vm":42}}"#;
@@ -70,7 +71,7 @@ impl Origin {
 /// ```
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Envelope {
-    v: u32,
+    v: Version,
     pub(crate) id: String,
     pub(crate) model: Model,
     #[serde(rename = "type")]
@@ -112,29 +113,6 @@ pub(crate) fn to_json(value: &(impl Serialize + ?Sized)) -> Result<Box<RawValue>
     }
 }
 
-/// For the bus's own records, which hold only strings, numbers and JSON.
-pub(crate) fn encode(record: &impl Serialize) -> Bytes {
-    serde_json::to_vec(record).expect("a record's maps have string keys").into()
-}
-
-/// Reads a record whose `v` gives its format, and tells another format from damage.
-pub(crate) fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8], version: fn(&T) -> u32) -> Result<T> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        v: u32,
-    }
-    let other = |v| format!("{what} has format version {v}, and this node reads only {VERSION}");
-    let flaw = match serde_json::from_slice(bytes) {
-        Ok(record) if version(&record) == VERSION => return Ok(record),
-        Ok(record) => other(version(&record)),
-        Err(error) => match serde_json::from_slice(bytes) {
-            Ok(Versioned { v }) if v != VERSION => other(v),
-            _ => format!("{what} cannot be read: {error}"),
-        },
-    };
-    Err(Error::new(ErrorKind::Decode, flaw))
-}
-
 impl Envelope {
     pub(crate) fn new(
         model: Model,
@@ -144,7 +122,7 @@ impl Envelope {
     ) -> Result<Self> {
         names::check("message type", message_type)?;
         Ok(Self {
-            v: VERSION,
+            v: Version,
             id: names::random_id(),
             model,
             message_type: message_type.to_owned(),
@@ -194,7 +172,7 @@ impl Envelope {
 
     /// Reads the body of a stored message, such as a dead letter.
     pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        decode("the envelope", bytes, |envelope: &Self| envelope.v)
+        record::decode("the envelope", bytes)
     }
 
     /// The same in every delivery of a message, and in the reply to a request.
@@ -281,5 +259,35 @@ impl fmt::Debug for Envelope {
             .field("target", &self.target())
             .field("origin", &self.from)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every field of format version 1, which later releases must go on reading and writing.
+    const STORED: &str = concat!(
+        r#"{"v":1,"id":"7f","model":"reply","type":"StartVm","to":"vm","#,
+        r#""from":{"app":"api","node":"api-1","run":"c4"},"sent_at":1,"expires_at":2,"one_way":true,"hops":3,"#,
+        r#""trace":{"id":"9b","fields":{"user":"ada"},"otel":{"traceparent":"00"}},"headers":{"tenant":"acme"},"#,
+        r#""error":{"kind":"no_such_service","code":"full","message":"no room"},"#,
+        r#""forwarded_to":{"app":"vms","node":"host-1","run":"d5"},"body":{"id":42}}"#,
+    );
+
+    #[test]
+    fn version_1_is_written_as_it_was_read() {
+        assert_eq!(record::encode(&Envelope::parse(STORED.as_bytes()).unwrap()), STORED);
+    }
+
+    #[test]
+    fn another_version_is_refused_however_it_is_read() {
+        let newer = STORED.replace(r#""v":1"#, r#""v":2"#);
+        let parsed = Envelope::parse(newer.as_bytes()).unwrap_err().to_string();
+        let nested = serde_json::from_str::<Vec<Envelope>>(&format!("[{newer}]")).unwrap_err().to_string();
+        assert!(
+            parsed.contains("format version 2") && nested.contains("format version 2"),
+            "{parsed}; {nested}"
+        );
     }
 }

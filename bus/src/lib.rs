@@ -27,6 +27,7 @@ mod node;
 mod presence;
 mod queues;
 mod reader;
+mod record;
 mod services;
 mod stats;
 mod topics;

@@ -9,7 +9,6 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::builder::Settings;
-use crate::envelope::{self, Envelope};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::{self, Listeners};
 use crate::names::{self, CoreTopics};
@@ -18,7 +17,7 @@ use crate::queues::Consumers;
 use crate::services::{self, Registry, WaitingCalls};
 use crate::stats::Stats;
 use crate::topics::Topics;
-use crate::{Origin, Stage};
+use crate::{Envelope, Origin, Stage, record};
 
 pub(crate) struct Node {
     pub settings: Settings,
@@ -136,7 +135,7 @@ impl Node {
         envelope: &Envelope,
         amend: impl FnOnce(Message) -> Message,
     ) -> Result<()> {
-        let message = amend(Message::new(topic, envelope::encode(envelope)).key(&envelope.id));
+        let message = amend(Message::new(topic, record::encode(envelope)).key(&envelope.id));
         self.bulk.send(message).await.map(drop).map_err(Error::client)
     }
 

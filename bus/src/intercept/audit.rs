@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use crate::envelope::VERSION;
+use crate::record::Version;
 use crate::{BoxError, Envelope, Error, Interceptor, Model, Stage, clock};
 
 /// An [`Interceptor`] that writes a line of JSON for each message at each [`Stage`], and one for each
@@ -28,7 +28,7 @@ pub struct AuditLog {
 
 #[derive(Serialize)]
 struct Line<'a> {
-    v: u32,
+    v: Version,
     at: u64,
     stage: Stage,
     model: Model,
@@ -65,7 +65,7 @@ impl AuditLog {
 
     fn record(&self, stage: Stage, envelope: &Envelope, stopped: Option<&Error>) -> io::Result<()> {
         let line = serde_json::to_string(&Line {
-            v: VERSION,
+            v: Version,
             at: clock::now(),
             stage,
             model: envelope.model(),

@@ -21,9 +21,9 @@ use roster::{Beat, Roster};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use crate::envelope::{self, VERSION};
 use crate::error::{Error, ErrorKind, Result};
 use crate::node::Node;
+use crate::record::{self, Version};
 use crate::{clock, reader};
 
 pub(crate) const LEASES: RangeInclusive<Duration> = Duration::from_millis(200)..=Duration::from_secs(300);
@@ -157,8 +157,8 @@ async fn send_beat(node: &Node, limit: Duration) -> Vec<Delivery> {
     });
     let beat = {
         let offered = presence.offered.lock();
-        envelope::encode(&Beat {
-            v: VERSION,
+        record::encode(&Beat {
+            v: Version,
             from: node.me.clone(),
             started_at: clock::millis(presence.started_at.duration_since(clock::time(0)).unwrap_or_default()),
             sequence: presence.sequence.fetch_add(1, Ordering::SeqCst) + 1,
@@ -176,7 +176,7 @@ async fn send_beat(node: &Node, limit: Duration) -> Vec<Delivery> {
 
 fn hear(node: &Arc<Node>, message: Pulled) {
     let presence = &node.presence;
-    match envelope::decode("a heartbeat", message.body(), |beat: &Beat| beat.v) {
+    match record::decode::<Beat>("a heartbeat", message.body()) {
         Ok(beat) => {
             let own_sequence = (beat.from.run == node.me.run).then_some(beat.sequence);
             // Wall clocks matter only for the heartbeats from before this node's first.

@@ -10,13 +10,14 @@ use tokio::time::Instant;
 use super::LEASES;
 use super::ring::Ring;
 use crate::Origin;
+use crate::record::Version;
 
 /// How long the dead are remembered, so that a late copy of a heartbeat does not revive them.
 const MEMORY: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Beat {
-    pub v: u32,
+    pub v: Version,
     pub from: Origin,
     pub started_at: u64,
     pub sequence: u64,
@@ -162,7 +163,7 @@ mod tests {
 
     fn beat(run: &str, started_at: u64, sequence: u64) -> Beat {
         let from = Origin { app: "app".into(), node: "a".into(), run: run.into() };
-        Beat { v: 1, from, started_at, sequence, lease_ms: 10_000, services: ["vm".to_owned()].into() }
+        Beat { v: Version, from, started_at, sequence, lease_ms: 10_000, services: ["vm".to_owned()].into() }
     }
 
     #[test]

@@ -19,10 +19,9 @@ pub use service::{Responder, Service};
 pub use waiting::WaitingCall;
 pub(crate) use waiting::{WaitingCalls, fail_calls_to_the_gone};
 
-use crate::envelope::{self, Envelope};
 use crate::error::Result;
 use crate::node::Node;
-use crate::{Origin, reader};
+use crate::{Envelope, Origin, reader, record};
 
 pub(crate) async fn start(node: &Arc<Node>) -> Result<()> {
     let requests = reader::start(node, &node.names.requests, &node.me.run, StartFrom::Last, serve::take);
@@ -39,5 +38,5 @@ fn take_reply(node: &Arc<Node>, message: Pulled) {
 }
 
 fn addressed(topic: &str, to: &Origin, envelope: &Envelope) -> liftmq::Message {
-    liftmq::Message::new(topic, envelope::encode(envelope)).tag(&to.run)
+    liftmq::Message::new(topic, record::encode(envelope)).tag(&to.run)
 }

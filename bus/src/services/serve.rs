@@ -12,10 +12,9 @@ use tokio::sync::oneshot;
 
 use super::service::Outcome;
 use super::{Address, addressed, waiting};
-use crate::envelope::{self, Envelope};
 use crate::error::{Error, ErrorKind, Result};
 use crate::node::Node;
-use crate::{Context, Origin, Stage, clock};
+use crate::{Context, Envelope, Origin, Stage, clock, record};
 
 const MAX_HOPS: u8 = 8;
 
@@ -173,7 +172,7 @@ impl Call {
             return waiting::settle(node, reply);
         }
         if let Some(mut push) = self.push.take().filter(|_| !node.presence.view().is_gone(caller)) {
-            push.set_body(envelope::encode(&reply));
+            push.set_body(record::encode(&reply));
             if node.urgent.send(push).await.is_ok() {
                 return;
             }

@@ -15,10 +15,10 @@ use tokio::sync::Semaphore;
 
 use super::table::Hook;
 use super::{Store, seal};
-use crate::envelope::{self, VERSION};
 use crate::error::{Error, ErrorKind, Result};
 use crate::events::pattern;
 use crate::node::Node;
+use crate::record::{self, Version};
 use crate::{BoxError, Envelope, Stage, clock, names};
 
 const MAX_UNDER_WAY: usize = 16_384;
@@ -34,7 +34,7 @@ const CLOCK_MARGIN_MILLIS: u64 = 5000;
 /// One event for one webhook, as it waits for a retry and as a dead letter.
 #[derive(Serialize, Deserialize)]
 struct Delivery {
-    v: u32,
+    v: Version,
     webhook: String,
     attempts: u32,
     /// How often, and since when, it has found its webhook busy since the last attempt.
@@ -46,7 +46,7 @@ struct Delivery {
 
 #[derive(Serialize)]
 struct Payload<'a> {
-    v: u32,
+    v: Version,
     id: &'a str,
     webhook: &'a str,
     path: &'a str,
@@ -116,9 +116,7 @@ impl Courier {
             self.store.catch_up(&self.node).await?;
             match source {
                 Source::Events => self.fan_out(Envelope::parse(message.body())?).await,
-                Source::Retries => {
-                    self.retry(envelope::decode("a delivery", message.body(), |it: &Delivery| it.v)?).await
-                }
+                Source::Retries => self.retry(record::decode("a delivery", message.body())?).await,
             }
         };
         match handled.await {
@@ -145,7 +143,7 @@ impl Courier {
         self.node.settings.interceptors.run(Stage::Delivery, &mut event)?;
         let event = Arc::new(event);
         let first = |hook: &Hook| Delivery {
-            v: VERSION,
+            v: Version,
             webhook: hook.definition.id.clone(),
             attempts: 0,
             put_off: 0,
@@ -197,7 +195,7 @@ impl Courier {
 
     /// For a retry at this delay level, or else as a dead letter.
     async fn store_delivery(&self, delivery: Delivery, level: Option<u32>) -> Result<()> {
-        let (topics, body) = (&self.store.topics, envelope::encode(&delivery));
+        let (topics, body) = (&self.store.topics, record::encode(&delivery));
         let message = match level {
             Some(level) => liftmq::Message::new(&topics.retries, body).delay_level(level as u8),
             None => {
@@ -212,7 +210,7 @@ impl Courier {
     async fn post(&self, hook: &Hook, delivery: &Delivery) -> Result<(), BoxError> {
         let Delivery { webhook, event, .. } = delivery;
         let body = serde_json::to_string(&Payload {
-            v: VERSION,
+            v: Version,
             id: event.id(),
             webhook,
             path: event.target(),

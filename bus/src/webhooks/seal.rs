@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::table::Changes;
 use crate::clock;
-use crate::envelope::{self, VERSION};
 use crate::error::{Error, ErrorKind, Result};
+use crate::record::{self, Version};
 
 const MIN_KEY_BYTES: usize = 32;
 const SIGNATURE_PREFIX: &str = "v1,";
@@ -19,7 +19,7 @@ const MAX_SIGNATURE_AGE: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
 struct Sealed {
-    v: u32,
+    v: Version,
     nonce: String,
     sealed: String,
 }
@@ -51,17 +51,17 @@ impl Keys {
     }
 
     pub fn seal(&self, changes: &Changes) -> Bytes {
-        let (nonce, mut text) = (rand::random::<[u8; NONCE_LEN]>(), Vec::from(envelope::encode(changes)));
+        let (nonce, mut text) = (rand::random::<[u8; NONCE_LEN]>(), Vec::from(record::encode(changes)));
         self.0[0]
             .seal_in_place_append_tag(Nonce::assume_unique_for_key(nonce), Aad::empty(), &mut text)
             .expect("the text is far below the cipher's limit");
         let [nonce, sealed] = [&nonce[..], &text].map(|bytes| BASE64_STANDARD.encode(bytes));
-        envelope::encode(&Sealed { v: VERSION, nonce, sealed })
+        record::encode(&Sealed { v: Version, nonce, sealed })
     }
 
     /// None if the record is well formed, but was altered or sealed under a key that we lack.
-    pub fn open(&self, what: &str, record: &[u8]) -> Result<Option<Opened>> {
-        let Sealed { nonce, sealed, .. } = envelope::decode(what, record, |record: &Sealed| record.v)?;
+    pub fn open(&self, what: &str, bytes: &[u8]) -> Result<Option<Opened>> {
+        let Sealed { nonce, sealed, .. } = record::decode(what, bytes)?;
         let damaged = || Error::new(ErrorKind::Decode, format!("{what} is damaged"));
         let [nonce, sealed] = [nonce, sealed].map(|text| BASE64_STANDARD.decode(text).map_err(|_| damaged()));
         let (nonce, sealed) = (<[u8; NONCE_LEN]>::try_from(nonce?).map_err(|_| damaged())?, sealed?);
