@@ -1,6 +1,6 @@
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::BoxError;
 
@@ -52,8 +52,9 @@ pub enum ErrorKind {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Error {
     kind: ErrorKind,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "read_code")]
     code: Option<String>,
+    #[serde(deserialize_with = "read_message")]
     message: String,
     #[serde(skip)]
     source: Option<liftmq::Error>,
@@ -106,6 +107,14 @@ impl Error {
 fn printable(text: impl fmt::Display) -> String {
     let blank = |character: char| if character.is_control() { ' ' } else { character };
     text.to_string().chars().take(MAX_TEXT_CHARS).map(blank).collect()
+}
+
+fn read_code<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Ok(Option::<String>::deserialize(deserializer)?.map(printable))
+}
+
+fn read_message<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    String::deserialize(deserializer).map(printable)
 }
 
 impl fmt::Display for Error {
@@ -165,5 +174,19 @@ impl<E: Into<BoxError>> From<E> for Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_error_from_another_node_stays_one_short_line() {
+        let message = format!("a\n\u{1b}[2J{}", "x".repeat(MAX_TEXT_CHARS));
+        let stored = serde_json::json!({ "kind": "remote", "code": "b\rc", "message": message });
+        let error: Error = serde_json::from_value(stored).unwrap();
+        assert!(error.to_string().starts_with("a  [2Jx"));
+        assert_eq!((error.to_string().len(), error.code()), (MAX_TEXT_CHARS, Some("b c")));
     }
 }
