@@ -57,11 +57,14 @@ impl Outgoing {
         let mut stored = Some(stored);
         let watched = async {
             loop {
-                use ErrorKind::{NoSuchNode, NoSuchService, NodeDied, Transport};
+                use ErrorKind::{Full, NoSuchNode, NoSuchService, NodeDied, Transport};
                 match self.deliver(&mut stored).await {
                     Err(error)
                         if stored.is_none()
-                            && matches!(error.kind(), NodeDied | NoSuchService | NoSuchNode | Transport) =>
+                            && matches!(
+                                error.kind(),
+                                NodeDied | NoSuchService | NoSuchNode | Transport | Full
+                            ) =>
                     {
                         sleep(RESEND_PAUSE).await
                     }

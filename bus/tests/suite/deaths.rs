@@ -11,6 +11,7 @@ use crate::services::holding;
 
 behaviour!(a_node_is_killed_mid_call);
 behaviour!([mock] a_restarted_node_ends_its_predecessors_calls, a_node_that_is_cut_off_owns_nothing, one_silent_broker_kills_nobody);
+behaviour!([mock] a_send_that_must_go_again_waits_for_room);
 
 const LEASE: Duration = Duration::from_secs(4);
 /// Beyond the lease, for a starved machine. The calls' own time-out is an hour.
@@ -93,6 +94,27 @@ async fn a_restarted_node_ends_its_predecessors_calls(cluster: Cluster) {
     new.register(who("vm")).await.unwrap();
     assert_eq!(api.call(Address::node("vm", "host"), &request).await.unwrap(), "host");
     assert_eq!(held.count(), 0);
+}
+
+async fn a_send_that_must_go_again_waits_for_room(cluster: Cluster) {
+    let (rig, held) = (Rig::new(&cluster), Seen::new());
+    let (api, old) =
+        tokio::join!(rig.builder("api", "api").max_waiting_calls(1).start(), rig.node("vms", "host"));
+    let api = api.unwrap();
+    old.register(holding("vm", &held)).await.unwrap();
+    api.register(holding("busy", &held)).await.unwrap();
+    api.send("vm", &ask("sent")).await.unwrap();
+    let _unanswered = held.next().await;
+
+    let new = rig.node("vms", "host").await;
+    await_offers(&api, "vm", 0).await;
+    assert_fails(api.call("vm", &ask("")).await, ErrorKind::NoSuchService, "vm");
+    api.call_then(Address::local("busy"), &ask(""), drop);
+    let in_the_way = held.next().await;
+    new.register(holding("vm", &held)).await.unwrap();
+    stays("the send waits", Duration::from_secs(1), async || held.count() == 0).await;
+    in_the_way.reply(String::new());
+    assert_eq!(held.next().await.context().envelope().json(), r#""sent""#);
 }
 
 async fn a_node_that_is_cut_off_owns_nothing(cluster: Cluster) {
