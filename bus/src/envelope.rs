@@ -159,9 +159,14 @@ impl Envelope {
         }
     }
 
-    pub(crate) fn check_headers(&self) -> Result<()> {
+    /// Of the headers and the trace.
+    pub(crate) fn header_bytes(&self) -> usize {
         let pairs = self.headers.iter().chain(self.trace.pairs());
-        let size = self.trace.id().len() + pairs.map(|(name, value)| name.len() + value.len()).sum::<usize>();
+        self.trace.id().len() + pairs.map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+
+    pub(crate) fn check_headers(&self) -> Result<()> {
+        let size = self.header_bytes();
         if size > MAX_HEADER_BYTES {
             let text =
                 format!("the headers and the trace have {size} bytes, and the limit is {MAX_HEADER_BYTES}");

@@ -15,7 +15,7 @@ use crate::node::Node;
 use crate::{Context, Envelope, Model, Stage};
 
 const MAX_BACKLOG_BYTES: usize = 64 * 1024 * 1024;
-/// What an envelope weighs beside its body, roughly.
+/// What an envelope weighs beside its body, headers and path, roughly.
 const ENVELOPE_BYTES: usize = 512;
 const REMEMBERED_IDS: usize = 65_536;
 
@@ -103,7 +103,7 @@ impl Listeners {
 }
 
 fn weight(envelope: &Envelope) -> usize {
-    envelope.json().len() + ENVELOPE_BYTES
+    envelope.json().len() + envelope.header_bytes() + envelope.target().len() + ENVELOPE_BYTES
 }
 
 /// `call` gets each message in turn, with the token that stops this listener.

@@ -110,10 +110,14 @@ async fn a_bad_listener_holds_up_no_other(cluster: Cluster) {
 
 async fn a_listener_that_falls_too_far_behind_is_told(cluster: Cluster) {
     let (rig, good) = (Rig::new(&cluster), Seen::new());
-    // The bulk is added on delivery, which spares the brokers.
-    let bulk = serde_json::value::to_raw_value(&"x".repeat(3_000_000)).unwrap();
+    // The bulk is added on delivery, which spares the brokers. Half of it is in a header.
+    let half = "x".repeat(1_500_000);
+    let body = serde_json::value::to_raw_value(&half).unwrap();
     let inflate = move |stage, envelope: &mut liftmq_bus::Envelope| match stage {
-        liftmq_bus::Stage::Delivery => Ok(envelope.set_body(&bulk)?),
+        liftmq_bus::Stage::Delivery => {
+            envelope.set_header("bulk", &half);
+            Ok(envelope.set_body(&body)?)
+        }
         _ => Ok(()),
     };
     let bus = rig.builder("api", "a").interceptor(inflate).start().await.unwrap();
