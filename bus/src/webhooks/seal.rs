@@ -59,8 +59,7 @@ impl Keys {
         record::encode(&Sealed { v: Version, nonce, sealed })
     }
 
-    /// None if the record is well formed, but was altered or sealed under a key that we lack.
-    pub fn open(&self, what: &str, bytes: &[u8]) -> Result<Option<Opened>> {
+    pub fn open(&self, what: &str, bytes: &[u8]) -> Result<Opened> {
         let Sealed { nonce, sealed, .. } = record::decode(what, bytes)?;
         let damaged = || Error::new(ErrorKind::Decode, format!("{what} is damaged"));
         let [nonce, sealed] = [nonce, sealed].map(|text| BASE64_STANDARD.decode(text).map_err(|_| damaged()));
@@ -71,10 +70,12 @@ impl Keys {
             {
                 // The parser's own error could quote a secret.
                 let changes = serde_json::from_slice(text).map_err(|_| damaged())?;
-                return Ok(Some(Opened { changes, is_under_first_key: index == 0 }));
+                return Ok(Opened { changes, is_under_first_key: index == 0 });
             }
         }
-        Ok(None)
+        Err(Error::invalid(format!(
+            "{what} holds webhooks under a key that this node lacks, or has been altered"
+        )))
     }
 }
 
@@ -131,10 +132,10 @@ mod tests {
         };
         let record =
             keys("bus", &[1]).seal(&Changes { deleted: [("w".to_owned(), 5)].into(), ..Changes::default() });
-        let opened = keys("bus", &[2, 1]).open("it", &record).unwrap().unwrap();
+        let opened = keys("bus", &[2, 1]).open("it", &record).unwrap();
         assert_eq!((opened.changes.deleted["w"], opened.is_under_first_key), (5, false));
-        assert!(keys("bus", &[2]).open("it", &record).unwrap().is_none());
-        assert!(keys("other", &[1]).open("it", &record).unwrap().is_none());
+        assert!(keys("bus", &[2]).open("it", &record).is_err());
+        assert!(keys("other", &[1]).open("it", &record).is_err());
         let newer = keys("bus", &[1]).open("it", br#"{"v":2}"#).err().unwrap();
         assert!(newer.to_string().contains("format version 2"), "{newer}");
     }

@@ -1,8 +1,8 @@
 //! Keeps a node's table in step with the topic of definitions, and the topic ahead of its retention.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -48,7 +48,8 @@ pub(crate) struct Store {
     /// Held during one, which so serves all who asked before it began.
     last_catch_up: tokio::sync::Mutex<Option<CatchUp>>,
     has_opened_any: AtomicBool,
-    has_met_other_key: AtomicBool,
+    /// Why the first record that could not be opened could not.
+    first_unopened: OnceLock<Error>,
     is_file_behind: Notify,
     file_turn: tokio::sync::Mutex<()>,
 }
@@ -64,7 +65,7 @@ impl Store {
             && let Some(record) = file::read(path).await?
         {
             let what = path.display().to_string();
-            table.merge(keys.open(&what, &record)?.ok_or_else(|| other_key(&what))?.changes, None);
+            table.merge(keys.open(&what, &record)?.changes, None);
         }
         let [definitions, retries, dead_letters] =
             ["webhooks", "webhook-retries", "webhook-dead-letters"].map(|kind| names::join([bus, kind]));
@@ -75,7 +76,7 @@ impl Store {
             progress: watch::Sender::default(),
             last_catch_up: tokio::sync::Mutex::default(),
             has_opened_any: AtomicBool::new(false),
-            has_met_other_key: AtomicBool::new(false),
+            first_unopened: OnceLock::new(),
             is_file_behind: Notify::new(),
             file_turn: tokio::sync::Mutex::default(),
             keys,
@@ -89,8 +90,8 @@ impl Store {
         self.catch_up(node).await?;
         if !self.has_opened_any.load(Ordering::Relaxed) {
             // Such a node would take its share of the events, and deliver them to nobody.
-            if self.has_met_other_key.load(Ordering::Relaxed) {
-                return Err(other_key(&format!("topic {topic}")));
+            if let Some(error) = self.first_unopened.get() {
+                return Err(error.clone());
             }
             // Leaves the next node something to try its key on.
             self.write(node, &Changes::default()).await?;
@@ -122,7 +123,7 @@ impl Store {
         let (queue, offset) = (record.queue().clone(), record.offset());
         let what = format!("offset {offset} of {queue}");
         match self.keys.open(&what, record.body()) {
-            Ok(Some(opened)) => {
+            Ok(opened) => {
                 self.has_opened_any.store(true, Ordering::Relaxed);
                 // One under a key that is on its way out needs storing again.
                 let copy = Stored { queue: queue.clone(), offset, stored_at: record.stored_at() };
@@ -130,12 +131,12 @@ impl Store {
                     self.is_file_behind.notify_one();
                 }
             }
-            Ok(None) => {
-                if !self.has_met_other_key.swap(true, Ordering::Relaxed) {
-                    tracing::warn!(target: "liftmq_bus", "{}", other_key(&what));
+            Err(error) => {
+                // While the key is being changed, many records are under one that this node lacks.
+                if self.first_unopened.set(error.clone()).is_ok() || error.kind() == ErrorKind::Decode {
+                    tracing::warn!(target: "liftmq_bus", "{error}");
                 }
             }
-            Err(error) => tracing::warn!(target: "liftmq_bus", "{error}"),
         }
         self.progress.send_modify(|progress| _ = progress.insert(queue, offset + 1));
         record.ack();
@@ -255,8 +256,4 @@ impl Store {
                 .is_err();
         }
     }
-}
-
-fn other_key(what: &str) -> Error {
-    Error::invalid(format!("{what} holds webhooks under a key that this node lacks, or has been altered"))
 }

@@ -11,6 +11,7 @@ use crate::rig::*;
 
 behaviour!(definitions_are_shared_and_outlive_a_restart, a_file_outlives_the_topic);
 behaviour!([mock] live_nodes_keep_definitions_ahead_of_retention, a_key_can_be_changed, a_damaged_file_is_left_alone);
+behaviour!([mock] a_topic_of_a_later_format_fails_the_start);
 
 async fn node(rig: &Rig, name: &str, settings: WebhookSettings) -> Result<(Bus, Webhooks), Error> {
     let bus = rig.builder("hooks", name).webhooks(settings).start().await?;
@@ -135,4 +136,12 @@ async fn a_damaged_file_is_left_alone(cluster: Cluster) {
     }
     let nowhere = settings().file(folder.path().join("no/such/folder"));
     assert_fails(node(&rig, "a", nowhere).await, ErrorKind::Io, "cannot write");
+}
+
+async fn a_topic_of_a_later_format_fails_the_start(cluster: Cluster) {
+    let rig = Rig::new(&cluster);
+    let topic = rig.topic("webhooks");
+    cluster.put_topic(&topic, &[BROKER_A, BROKER_B], 1).await;
+    cluster.fill(&queue(&topic, BROKER_A, 0), [r#"{"v":2}"#]).await;
+    assert_fails(node(&rig, "a", settings()).await, ErrorKind::Decode, "format version 2");
 }
