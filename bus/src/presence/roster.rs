@@ -167,6 +167,15 @@ mod tests {
     }
 
     #[test]
+    fn a_heartbeat_keeps_format_version_1() {
+        let stored = concat!(
+            r#"{"v":1,"from":{"app":"app","node":"a","run":"x"},"#,
+            r#""started_at":5,"sequence":7,"lease_ms":10000,"services":["vm"]}"#,
+        );
+        assert_eq!(crate::record::encode(&beat("x", 5, 7)), stored);
+    }
+
+    #[test]
     fn a_node_lives_for_its_lease_and_a_late_copy_does_not_revive_it() {
         let (mut roster, start, first) = (Roster::default(), Instant::now(), beat("x", 0, 7));
         assert!(roster.hear(first.clone(), 2 * SECOND, start));

@@ -8,5 +8,6 @@ mod lifecycle;
 mod queues;
 mod rig;
 mod services;
+mod version_1;
 mod webhook_delivery;
 mod webhook_store;
