@@ -5,6 +5,7 @@ use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
+use tokio::sync::OwnedMutexGuard;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::names;
@@ -34,8 +35,11 @@ pub(super) async fn read(path: &Path) -> Result<Option<Vec<u8>>> {
 }
 
 /// Leaves the old file or the new one, whenever the process dies.
-pub(super) async fn write(path: &Path, record: Bytes) -> Result<()> {
+///
+/// The write goes on if the future is dropped, and so keeps `turn` itself: it must not land on a later one.
+pub(super) async fn write(path: &Path, record: Bytes, turn: OwnedMutexGuard<()>) -> Result<()> {
     on_file("write", path, move |path| {
+        let _turn = turn;
         let draft = path.with_extension(format!("{}.tmp", names::random_id()));
         let written = File::create_new(&draft).and_then(|mut file| {
             file.write_all(&record)?;
@@ -45,4 +49,22 @@ pub(super) async fn write(path: &Path, record: Bytes) -> Result<()> {
         written.inspect_err(|_| drop(fs::remove_file(&draft)))
     })
     .await
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_write_that_nobody_awaits_keeps_its_turn() {
+        let (folder, turns) = (tempfile::tempdir().unwrap(), Arc::new(tokio::sync::Mutex::new(())));
+        let path = folder.path().join("webhooks.json");
+        let _ = write(&path, "old".into(), turns.clone().lock_owned().await).now_or_never();
+        let _next = turns.lock().await;
+        assert_eq!(fs::read_to_string(&path).unwrap(), "old");
+    }
 }

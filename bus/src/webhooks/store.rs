@@ -51,7 +51,7 @@ pub(crate) struct Store {
     /// Why the first record that could not be opened could not.
     first_unopened: OnceLock<Error>,
     is_file_behind: Notify,
-    file_turn: tokio::sync::Mutex<()>,
+    file_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Store {
@@ -78,7 +78,7 @@ impl Store {
             has_opened_any: AtomicBool::new(false),
             first_unopened: OnceLock::new(),
             is_file_behind: Notify::new(),
-            file_turn: tokio::sync::Mutex::default(),
+            file_turn: Arc::default(),
             keys,
             settings,
         })
@@ -235,9 +235,9 @@ impl Store {
 
     async fn save(&self) -> Result<()> {
         let Some(path) = &self.settings.file else { return Ok(()) };
-        let _turn = self.file_turn.lock().await;
+        let turn = self.file_turn.clone().lock_owned().await;
         let everything = self.table.lock().at_risk(|_| false);
-        file::write(path, self.keys.seal(&everything)).await
+        file::write(path, self.keys.seal(&everything), turn).await
     }
 
     async fn keep_saving(self: Arc<Self>, node: Arc<Node>) {
