@@ -85,8 +85,8 @@ impl Definition {
     }
 }
 
-/// A webhook that exists.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+/// A webhook that exists. `Debug` leaves out its URL, which often holds a token.
+#[derive(Clone, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Webhook {
     /// The id that the bus gave it.
@@ -101,6 +101,18 @@ pub struct Webhook {
     pub has_secret: bool,
     /// When it was created.
     pub created_at: SystemTime,
+}
+
+impl fmt::Debug for Webhook {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Webhook")
+            .field("id", &self.id)
+            .field("name", &self.name)
+            .field("pattern", &self.pattern)
+            .field("has_secret", &self.has_secret)
+            .field("created_at", &self.created_at)
+            .finish_non_exhaustive()
+    }
 }
 
 /// Conditions for [`query`](super::Webhooks::query).
@@ -135,5 +147,17 @@ impl Query {
 
     pub(super) fn admits(&self, webhook: &Webhook) -> bool {
         (self.name.is_none() || self.name == webhook.name) && webhook.url.starts_with(&self.url_prefix)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debug_shows_neither_the_url_nor_the_secret() {
+        let new = NewWebhook::new("http://hooks.test/?token=hidden", "**").secret("hidden");
+        let created = new.clone().checked(&DestinationPolicy::new()).unwrap().describe();
+        assert!(!format!("{new:?} {created:?}").contains("hidden"));
     }
 }
