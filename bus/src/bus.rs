@@ -14,8 +14,8 @@ use crate::{BusBuilder, Error, NodeInfo, Origin, TypeStats};
 /// Clones are cheap and share the node. Dropping the last starts a [`shutdown`](Self::shutdown) that
 /// nobody waits for.
 ///
-/// Dropping the future of any verb that sends stops the wait and not the message, which may still be
-/// delivered.
+/// Dropping the future of any verb that sends stops the wait. The message is not recalled, and may or may
+/// not be delivered.
 ///
 /// ```
 /// use liftmq_bus::{Bus, Message, Request, Service};
