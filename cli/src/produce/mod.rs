@@ -108,6 +108,14 @@ enum Sent {
     Ended(Result<liftmq::Receipt, SendError>),
 }
 
+/// Where sending stopped, before the input's end.
+struct Stop {
+    /// The number of the last line that was taken.
+    last: u64,
+    /// Later lines had been read, and so are gone from a pipe.
+    has_dropped: bool,
+}
+
 impl Produce {
     pub async fn run(self, connection: &Connection) -> Result {
         let framing = self.framing()?;
@@ -144,11 +152,13 @@ impl Produce {
         let summary = format!("sent {} to {}", counted(tally.sent, "message"), self.topic);
         match stopped_after {
             Err(cause) => failed(format!("{cause}; {summary} before that")),
-            Ok(Some(last)) if !interrupted.is_cancelled() => failed(format!(
+            Ok(Some(Stop { last, .. })) if !interrupted.is_cancelled() => failed(format!(
                 "{summary}; gave up after {} failures, and read nothing after {unit} {last}",
                 tally.failed
             )),
-            Ok(Some(last)) if is_finite => failed(format!("interrupted after {unit} {last}; {summary}")),
+            Ok(Some(Stop { last, has_dropped })) if is_finite || has_dropped => {
+                failed(format!("interrupted after {unit} {last}; {summary}"))
+            }
             Ok(_) if tally.failed > 0 => failed(format!("{} failed; {summary}", counted(tally.failed, unit))),
             Ok(_) => {
                 note!("{summary}");
@@ -157,7 +167,6 @@ impl Produce {
         }
     }
 
-    /// Returns the number of the last line that was taken, if that was before the input's end.
     async fn send_all(
         &self,
         producer: &DefaultProducer,
@@ -165,11 +174,14 @@ impl Produce {
         mut input: mpsc::Receiver<Result<Vec<Line>, String>>,
         sends: mpsc::Sender<(u64, Sent)>,
         stop: &CancellationToken,
-    ) -> Result<Option<u64>, String> {
+    ) -> Result<Option<Stop>, String> {
         let mut last = 0;
         while let Some(read) = stop.run_until_cancelled(input.recv()).await {
             let Some(lines) = read else { return Ok(None) };
-            for Line { number, content } in lines?.into_iter().take_while(|_| !stop.is_cancelled()) {
+            for Line { number, content } in lines? {
+                if stop.is_cancelled() {
+                    return Ok(Some(Stop { last, has_dropped: true }));
+                }
                 let sent = match content.and_then(|bytes| self.message(bytes, queue.as_ref())) {
                     Err(cause) => Sent::Refused(cause),
                     Ok(message) if self.mode == Mode::Sync => Sent::Ended(producer.send(message).await),
@@ -183,7 +195,7 @@ impl Produce {
                 sends.send((number, sent)).await.expect("counting ends only after sending");
             }
         }
-        Ok(Some(last))
+        Ok(Some(Stop { last, has_dropped: !input.is_empty() }))
     }
 
     fn producer(&self, connection: &Connection) -> Result<DefaultProducer> {

@@ -8,6 +8,7 @@ behaviour!(every_mode_stores_every_line, flags_set_each_part_of_a_message, json_
 behaviour!([mock] bad_lines_are_named_and_the_rest_are_sent, a_line_that_the_broker_refuses_is_named);
 behaviour!([mock] saved_files_give_the_clean_result, a_delimiter_or_a_whole_file_keeps_line_ends);
 behaviour!([mock] ctrl_c_drains_what_was_read, a_failing_cluster_ends_the_input_early, bad_usage_sends_nothing);
+behaviour!([mock] ctrl_c_that_leaves_piped_lines_unsent_is_a_failure);
 behaviour!([mock] within 300: memory_does_not_grow_with_the_input);
 behaviour!([mock, apache5] a_delay_holds_a_message_back);
 behaviour!([apache4] a_timer_is_refused_where_brokers_have_none);
@@ -153,6 +154,19 @@ async fn ctrl_c_drains_what_was_read(cluster: Cluster) {
     let _open = producer.stdin.take();
     producer.end().await.ok().complains("sent 1 message");
     assert_eq!(cluster.stored_texts(&topic).await, ["in flight"]);
+}
+
+async fn ctrl_c_that_leaves_piped_lines_unsent_is_a_failure(cluster: Cluster) {
+    let (topic, net) = (cluster.topic(1).await, cluster.interpose().await);
+    let held = net.on(SENDS).hold_request();
+    let mut producer =
+        Liftmq::at(net.address()).spawn(&format!("produce {topic} --mode sync --timeout 100s"));
+    producer.write("x\n".repeat(20_000)).await;
+    held.await_hits(1).await;
+    producer.process.signal("INT").await;
+    held.lift();
+    let ended = producer.end().await.exits(1);
+    ended.complains(&format!("interrupted after line {};", cluster.stored(&topic).await.len()));
 }
 
 async fn a_failing_cluster_ends_the_input_early(cluster: Cluster) {
