@@ -27,6 +27,8 @@ pub struct Splitter<R> {
     framing: Framing,
     finder: Option<Finder<'static>>,
     limit: usize,
+    /// Read into, as a line that waits to be sent keeps all of `buffer`'s room alive.
+    chunk: Vec<u8>,
     buffer: BytesMut,
     /// How much of the buffer is known to start no delimiter.
     searched: usize,
@@ -49,6 +51,7 @@ impl<R: Read> Splitter<R> {
             framing,
             finder,
             limit,
+            chunk: vec![0; CHUNK],
             buffer,
             searched: 0,
             is_overlong: false,
@@ -62,10 +65,8 @@ impl<R: Read> Splitter<R> {
         if self.has_ended {
             return Ok(None);
         }
-        let (mut lines, kept) = (Vec::new(), self.buffer.len());
-        self.buffer.resize(kept + CHUNK, 0);
-        let size = self.input.read(&mut self.buffer[kept..])?;
-        self.buffer.truncate(kept + size);
+        let (mut lines, size) = (Vec::new(), self.input.read(&mut self.chunk)?);
+        self.buffer.extend_from_slice(&self.chunk[..size]);
 
         let width = self.finder.as_ref().map_or(1, |finder| finder.needle().len());
         while let Some(at) =
@@ -189,6 +190,17 @@ mod tests {
         let input = format!("0123456789\r\n0123456789x\n{}\nz\n{0}", "y".repeat(99));
         let expected = ["1:0123456789", "2:refused", "3:refused", "4:z", "5:refused"];
         assert_eq!(split(input.as_bytes(), &Framing::Lines), expected);
+    }
+
+    #[test]
+    fn a_line_that_comes_alone_holds_little_memory() {
+        let input = Trickle(io::Cursor::new(b"a\n".repeat(100)), 2);
+        let (mut splitter, mut waiting) = (Splitter::new(input, Framing::Lines, 10), Vec::new());
+        while let Some(lines) = splitter.next_lines().unwrap() {
+            waiting.extend(lines);
+            assert!(splitter.buffer.capacity() < 1024);
+        }
+        assert_eq!(waiting.len(), 100);
     }
 
     #[test]
