@@ -52,7 +52,8 @@ pub struct Produce {
     topic: String,
     /// The input [default: stdin]
     file: Option<PathBuf>,
-    /// Wait for each message (sync), for all (async), or only until all are written (oneway)
+    /// Wait for each message (sync) or for all (async). oneway is async, but a line that was written and
+    /// never confirmed counts as sent
     #[arg(long, value_enum, default_value = "async")]
     mode: Mode,
     /// Tag each message

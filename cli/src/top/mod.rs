@@ -150,5 +150,5 @@ fn table(history: &History, shows_queues: bool) -> Table {
         let queues = flows.chunks(1).filter(|_| shows_queues);
         rows.extend(queues.map(|flow| row(" ", " ", parse::short_name(&flow[0].lag.queue), flow)));
     }
-    Table::new("group topic queue in/s out/s lag", rows)
+    Table::new("group topic queue in_per_s out_per_s lag", rows)
 }
