@@ -55,6 +55,11 @@ impl Findings {
     }
 }
 
+/// A topic or a group for a command that will be pasted. Of the characters in a name, a shell obeys `|`.
+pub fn shell_word(name: &str) -> String {
+    if name.contains('|') { format!("'{name}'") } else { name.into() }
+}
+
 /// The first few, and how many more there are.
 pub fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
     let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();

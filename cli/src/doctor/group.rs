@@ -6,7 +6,7 @@ use std::time::Duration;
 use liftmq::admin::{GroupInfo, Membership, QueueLag};
 use liftmq::{Admin, Error, Queue};
 
-use super::finding::{Findings, some_of};
+use super::finding::{Findings, shell_word, some_of};
 use crate::failure::Result;
 use crate::text::counted;
 
@@ -62,7 +62,7 @@ impl Look {
         if disabled.is_empty() {
             return Ok(());
         }
-        let remedy = format!("Run `liftmq group update {group} --enabled true`.");
+        let remedy = format!("Run `liftmq group update {} --enabled true`.", shell_word(group));
         findings.fault(
             "disabled-group",
             format!("group {group} may not consume on {}", some_of(disabled)),

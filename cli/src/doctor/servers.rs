@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use liftmq::admin::BrokerInfo;
 use liftmq::{Admin, ErrorKind};
 
-use super::finding::{Findings, some_of};
+use super::finding::{Findings, shell_word, some_of};
 use crate::failure::Result;
 use crate::operate::cluster::disk_percent;
 use crate::text::counted;
@@ -110,7 +110,7 @@ pub async fn check_topic(admin: &Admin, topic: &str, findings: &mut Findings) ->
                 .find(is_alike)
             {
                 Some(name) => format!("There is a topic {name}. Check the case, and the namespace."),
-                None => format!("Create it with `liftmq topic create {topic}`."),
+                None => format!("Create it with `liftmq topic create {}`.", shell_word(topic)),
             };
             return findings
                 .fault("missing-topic", format!("topic {topic} does not exist"), &remedy)

@@ -33,6 +33,7 @@ async fn missing_topics_and_groups_are_named(cluster: Cluster) {
     let (topic, group) = (cluster.unique("t"), cluster.group());
     examine(&cluster, &format!("--topic {topic}")).await.finds("missing-topic", &topic);
     examine(&cluster, &format!("--group {group}")).await.finds("missing-group", &group);
+    examine(&cluster, &format!("--topic {topic}|x")).await.prints(&format!("topic create '{topic}|x'"));
     let member = Inbox::start(reader(&group, cluster.name_server(), &topic)).await;
     cluster.put_topic(&topic.to_uppercase(), &[BROKER_A], 1).await;
     examine(&cluster, &format!("--topic {topic}")).await.prints(&topic.to_uppercase());
