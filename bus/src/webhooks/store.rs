@@ -132,7 +132,7 @@ impl Store {
                 }
             }
             Err(error) => {
-                // While the key is being changed, many records are under one that this node lacks.
+                // After a change of key, many records are under one that this node lacks.
                 if self.first_unopened.set(error.clone()).is_ok() || error.kind() == ErrorKind::Decode {
                     tracing::warn!(target: "liftmq_bus", "{error}");
                 }
