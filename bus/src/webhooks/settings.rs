@@ -89,7 +89,7 @@ impl WebhookSettings {
     }
 
     /// Trusts the certificate authorities in this PEM text, beside the system's.
-    pub fn ca_certificate(mut self, pem: impl AsRef<[u8]>) -> Self {
+    pub fn extra_ca_certificate(mut self, pem: impl AsRef<[u8]>) -> Self {
         self.roots.push(pem.as_ref().to_vec());
         self
     }

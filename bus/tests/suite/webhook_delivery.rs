@@ -191,7 +191,7 @@ async fn https_verifies_the_server(cluster: Cluster) {
     let (rig, endpoint) =
         (Rig::new(&cluster), Endpoint::start_with(Some(Arc::new(config.unwrap()).into())).await);
 
-    let bus = node(&rig, "a", settings().ca_certificate(&certificate).max_attempts(1)).await;
+    let bus = node(&rig, "a", settings().extra_ca_certificate(&certificate).max_attempts(1)).await;
     create(&bus, format!("https://hooks.test:{}/right", endpoint.port)).await;
     let wrong = create(&bus, format!("https://other.test:{}/wrong", endpoint.port)).await;
     bus.fire("/vm/1", &()).await.unwrap();
