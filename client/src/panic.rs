@@ -3,10 +3,17 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use futures_util::FutureExt;
+
 /// Runs `code`, and returns the text of its panic if it has one.
 #[inline]
 pub(crate) fn contain<T>(code: impl FnOnce() -> T) -> Result<T, String> {
     catch_unwind(AssertUnwindSafe(code)).map_err(describe)
+}
+
+/// Like [`contain`], for a future and for the call that makes it.
+pub(crate) async fn contain_async<F: Future>(code: impl FnOnce() -> F) -> Result<F::Output, String> {
+    AssertUnwindSafe(async { code().await }).catch_unwind().await.map_err(describe)
 }
 
 pub(crate) fn describe(panic: Box<dyn Any + Send>) -> String {

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use liftmq_remoting::transport::tls::TlsClient;
 use liftmq_remoting::transport::{Address, BoxFuture, Dial, Socket, connect_to_any};
 
-use crate::Resolver;
 use crate::error::Result;
 use crate::settings::Settings;
+use crate::{Resolver, panic};
 
 /// Opens sockets with the application's address map, resolver and TLS settings.
 pub(super) struct Dialler {
@@ -39,7 +39,9 @@ impl Dial for Dialler {
             let advertised: Address = address.parse()?;
             let Address { host, port } = self.address_map.get(&advertised).unwrap_or(&advertised);
             let candidates = match &self.resolver {
-                Some(resolver) => resolver.resolve(host, *port).await?,
+                Some(resolver) => panic::contain_async(|| resolver.resolve(host, *port))
+                    .await
+                    .map_err(|panic| io::Error::other(format!("the resolver panicked: {panic}")))??,
                 None => tokio::net::lookup_host((host.as_str(), *port)).await?.collect(),
             };
             let stream = connect_to_any(candidates).await?;

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Instance, merge};
 use crate::error::{Error, ErrorKind, Result};
+use crate::panic;
 
 /// How long the others get once one server has answered.
 const GRACE: Duration = Duration::from_millis(250);
@@ -38,13 +39,15 @@ impl Instance {
 
     pub(super) async fn discover_name_servers(&self) -> Result<()> {
         let Some(source) = &self.settings.name_server_source else { return Ok(()) };
-        let failure = match tokio::time::timeout_at(self.request_deadline(), source.0.name_servers()).await {
-            Ok(Ok(found)) if !found.is_empty() => {
+        let asking = panic::contain_async(|| source.0.name_servers());
+        let failure = match tokio::time::timeout_at(self.request_deadline(), asking).await {
+            Ok(Ok(Ok(found))) if !found.is_empty() => {
                 *self.name_servers.discovered.lock() = found;
                 return Ok(());
             }
-            Ok(Ok(_)) => "it gave an empty list".to_owned(),
-            Ok(Err(error)) => error.to_string(),
+            Ok(Ok(Ok(_))) => "it gave an empty list".to_owned(),
+            Ok(Ok(Err(error))) => error.to_string(),
+            Ok(Err(panic)) => format!("it panicked: {panic}"),
             Err(_) => "it gave no answer in time".to_owned(),
         };
         Err(Error::new(ErrorKind::NoNameServer, format!("the name server source failed: {failure}")))

@@ -3,6 +3,7 @@ use std::net::SocketAddr;
 use std::pin::Pin;
 
 /// The future answer of a [`Resolver`] or a [`NameServerSource`]: `Box::pin(async { .. })`.
+/// A panic counts as an error.
 pub type Lookup<'a, T> = Pin<Box<dyn Future<Output = io::Result<Vec<T>>> + Send + 'a>>;
 
 /// Turns the hosts of name servers and brokers into socket addresses.

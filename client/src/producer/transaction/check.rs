@@ -1,10 +1,8 @@
 //! Answers brokers' questions about undecided transactions with the application's checker.
 
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use liftmq_remoting::protocol::Record;
 use liftmq_remoting::protocol::command::{CheckTransaction, EndTransaction};
 use liftmq_remoting::protocol::properties::key;
@@ -115,13 +113,13 @@ impl Producer {
     async fn answer(&self, check: &Check, checker: &Checker) -> Result<()> {
         let Half { address, end, .. } = &check.half;
         let message = self.instance.pushed_message(check.record.clone(), address, &end.broker_name)?;
-        let asking = AssertUnwindSafe(async { checker(message).await }).catch_unwind();
+        let asking = panic::contain_async(|| checker(message));
         let failure = match tokio::time::timeout(CHECK_TIMEOUT, asking).await {
             Ok(Ok(Ok(verdict))) => {
                 return self.end_transaction(check.half.clone(), &check.claim, verdict).await;
             }
             Ok(Ok(Err(error))) => format!("failed: {error}"),
-            Ok(Err(panic)) => format!("panicked: {}", panic::describe(panic)),
+            Ok(Err(panic)) => format!("panicked: {panic}"),
             Err(_) => format!("took more than {CHECK_TIMEOUT:?}"),
         };
         Err(Error::new(ErrorKind::Handler, format!("the checker {failure}")))

@@ -3,8 +3,9 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use liftmq::{Event, Lookup, Message, Resolver};
+use liftmq::{Event, Lookup, Message, NameServerSource, Resolver};
 use liftmq_remoting::protocol::command::{Command, GetRoute, Json, TopicRoute, Wire};
 use liftmq_remoting::protocol::{Frame, code};
 use parking_lot::Mutex;
@@ -18,6 +19,7 @@ behaviour!(
     a_name_server_that_knows_too_little_takes_no_broker_away,
     a_stale_name_server_does_not_keep_a_moved_broker_lost,
     host_names_are_resolved_afresh_and_no_others_are_contacted,
+    a_source_or_a_resolver_that_panics_fails_only_its_look_up,
     a_hostile_route_is_an_error,
 );
 
@@ -153,6 +155,47 @@ async fn host_names_are_resolved_afresh_and_no_others_are_contacted(cluster: Clu
     asked.sort();
     asked.dedup();
     assert_eq!(asked, [&net.broker(BROKER_A).address(), "ns-1.test:1", "ns-2.test:2"]);
+}
+
+/// Finds one name server, once it is mended.
+struct Buggy {
+    name_server: String,
+    is_mended: AtomicBool,
+}
+
+impl NameServerSource for Buggy {
+    fn name_servers(&self) -> Lookup<'_, String> {
+        assert!(self.is_mended.load(Ordering::Relaxed), "a bug in the look-up");
+        Box::pin(async { Ok(vec![self.name_server.clone()]) })
+    }
+}
+
+impl Resolver for Buggy {
+    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> Lookup<'a, SocketAddr> {
+        Box::pin(async move {
+            assert!(self.is_mended.load(Ordering::Relaxed), "a bug in the look-up");
+            Ok(Vec::from_iter(format!("{host}:{port}").parse().ok()))
+        })
+    }
+}
+
+async fn a_source_or_a_resolver_that_panics_fails_only_its_look_up(cluster: Cluster) {
+    let (topic, net) = (cluster.topic(1).await, cluster.interpose().await);
+    let buggy = Arc::new(Buggy { name_server: net.address(), is_mended: AtomicBool::new(false) });
+    let with_source = DefaultProducer::builder(cluster.group()).name_server_source(buggy.clone());
+    for builder in [with_source, net.producer().resolver(buggy.clone())] {
+        buggy.is_mended.store(false, Ordering::Relaxed);
+        let producer = started(builder.timeout(PATIENCE).request_timeout(PATIENCE)).await;
+        let error = assert_failed(
+            producer.send(Message::new(&topic, "x")).await,
+            ErrorKind::NoNameServer,
+            Outcome::NotStored,
+        );
+        assert_mentions(&error, &["panicked", "a bug in the look-up"]);
+        buggy.is_mended.store(true, Ordering::Relaxed);
+        producer.send(error.into_message()).await.unwrap();
+        producer.shutdown().await.unwrap();
+    }
 }
 
 async fn a_hostile_route_is_an_error(cluster: Cluster) {
