@@ -1,11 +1,10 @@
 //! Asking several brokers at once, so that one failure hides no other broker's answer.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use liftmq_remoting::protocol::command::{Command, GetClusterInfo};
+use liftmq_remoting::protocol::command::Command;
 
 use super::Session;
 use crate::error::{Error, ErrorKind, Result};
@@ -92,12 +91,11 @@ pub(super) fn unless<T>(code: i32, result: Result<T>) -> Result<Option<T>> {
 impl Session {
     /// Every broker that any name server lists, by name.
     pub(super) async fn brokers(&self) -> Result<Vec<Arc<Broker>>> {
-        let answers = self.instance.ask_name_servers(&GetClusterInfo {}).await?;
-        let listed: BTreeMap<_, _> = answers.into_iter().flat_map(|info| info.0.broker_addr_table).collect();
+        let listed = self.instance.listed_brokers().await?;
         if listed.is_empty() {
             return Err(Error::new(ErrorKind::NoRoute, "the name servers list no broker"));
         }
-        Ok(listed.values().map(|data| self.instance.brokers.learn(data)).collect())
+        Ok(listed.iter().map(|data| self.instance.brokers.learn(data)).collect())
     }
 
     /// The brokers that have a topic, by name.

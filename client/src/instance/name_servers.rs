@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use liftmq_remoting::protocol::command::{BrokerData, Command, GetRoute, MASTER_ID, TopicRoute};
+use liftmq_remoting::protocol::command::{
+    BrokerData, Command, GetClusterInfo, GetRoute, MASTER_ID, TopicRoute,
+};
 use parking_lot::Mutex;
 
 use super::{Instance, merge};
@@ -118,9 +120,23 @@ impl Instance {
             }
             _ => error.context(format_args!("cannot find the route of topic {topic}")),
         })?;
+        Ok(self.merged(answers.into_iter().map(|answer| answer.0)))
+    }
+
+    /// Every broker that any name server lists, by name.
+    pub async fn listed_brokers(&self) -> Result<Vec<BrokerData>> {
+        let answers = self.ask_name_servers(&GetClusterInfo {}).await?;
+        let lists = answers.into_iter().map(|info| TopicRoute {
+            broker_datas: info.0.broker_addr_table.into_values().collect(),
+            ..TopicRoute::default()
+        });
+        Ok(self.merged(lists).broker_datas)
+    }
+
+    fn merged(&self, answers: impl Iterator<Item = TopicRoute>) -> TopicRoute {
         let is_dead = |data: &BrokerData| {
             data.broker_addrs.get(&MASTER_ID).is_some_and(|master| self.is_failing(master))
         };
-        Ok(merge::merge(answers.into_iter().map(|answer| answer.0).collect(), is_dead))
+        merge::merge(answers.collect(), is_dead)
     }
 }

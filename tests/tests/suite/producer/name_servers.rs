@@ -5,8 +5,10 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use liftmq::{Event, Lookup, Message, NameServerSource, Resolver};
-use liftmq_remoting::protocol::command::{Command, GetRoute, Json, TopicRoute, Wire};
+use liftmq::{Admin, Event, Lookup, Message, NameServerSource, Resolver};
+use liftmq_remoting::protocol::command::{
+    ClusterInfo, Command, GetClusterInfo, GetRoute, Json, TopicRoute, Wire,
+};
 use liftmq_remoting::protocol::{Frame, code};
 use parking_lot::Mutex;
 
@@ -18,6 +20,7 @@ behaviour!(
     the_last_good_route_survives_the_name_servers,
     a_name_server_that_knows_too_little_takes_no_broker_away,
     a_stale_name_server_does_not_keep_a_moved_broker_lost,
+    a_stale_name_server_does_not_mislead_an_admin,
     host_names_are_resolved_afresh_and_no_others_are_contacted,
     a_source_or_a_resolver_that_panics_fails_only_its_look_up,
     a_hostile_route_is_an_error,
@@ -115,6 +118,26 @@ async fn a_stale_name_server_does_not_keep_a_moved_broker_lost(cluster: Cluster)
         let producer = started(net.producer().name_server(servers[1].address())).await;
         producer.send(Message::new(&topic, "x")).await.unwrap();
         producer.shutdown().await.unwrap();
+        rule.lift();
+    }
+}
+
+async fn a_stale_name_server_does_not_mislead_an_admin(cluster: Cluster) {
+    let net = cluster.interpose().await;
+    let (servers, former_place) = ([(); 3].map(|()| net.extra_name_server()), net.extra_name_server());
+    former_place.refuse().await;
+    let builder = Admin::builder().name_server(servers.each_ref().map(Server::address).join(";"));
+    let admin = builder.request_timeout(PATIENCE).build().unwrap();
+    admin.start().await.unwrap();
+    for stale in &servers {
+        let address = former_place.address();
+        let rule = stale.on([GetClusterInfo::CODE]).edit_reply(move |_, reply| {
+            let mut info = Json::<ClusterInfo>::read(reply).unwrap();
+            info.0.broker_addr_table.get_mut(BROKER_A).unwrap().broker_addrs = [(0, address.clone())].into();
+            info.write(reply);
+        });
+        // On a starved machine, the sound ones may miss the grace.
+        eventually("every broker answers", async || admin.groups().await.unwrap().missing.is_empty()).await;
         rule.lift();
     }
 }
