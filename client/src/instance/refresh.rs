@@ -112,7 +112,8 @@ impl Instance {
     }
 
     fn is_troubled(&self, topic: &str) -> bool {
-        let Some(entry) = self.routes.entries.lock().get(topic).cloned() else { return false };
+        // A full refresh forgets a route that a starting consumer has found, but not yet registered for.
+        let Some(entry) = self.routes.entries.lock().get(topic).cloned() else { return true };
         let is_shrunk = entry.shrunk.lock().is_some_and(|(since, _)| since.elapsed() < WATCH_SHRUNK_FOR);
         is_shrunk
             || entry
@@ -166,5 +167,47 @@ pub(super) async fn run(instance: Arc<Instance>) {
             instance.report(&Event::BackgroundError { error });
         }
         tokio::time::sleep(MIN_GAP.min(interval)).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use liftmq_nameserver_mock::MockCluster;
+
+    use super::*;
+    use crate::event::Reporter;
+    use crate::instance::{Lease, Member, Role};
+    use crate::settings::Settings;
+
+    struct Reader(Reporter);
+
+    impl Member for Reader {
+        fn reporter(&self) -> &Reporter {
+            &self.0
+        }
+
+        fn topics(&self) -> Vec<String> {
+            vec!["orders".into()]
+        }
+    }
+
+    #[tokio::test]
+    async fn a_forgotten_route_of_a_topic_in_use_is_found_before_the_next_full_refresh() {
+        let cluster = MockCluster::start().await.unwrap();
+        cluster.create_topic("orders", 1);
+        let settings = Settings {
+            name_servers: vec![cluster.name_server()],
+            route_refresh_interval: Duration::MAX,
+            ..Settings::default()
+        };
+        let lease = Lease::acquire(&settings, Role::Guest).unwrap();
+        lease.register(Arc::new(Reader(Reporter::default())));
+        lease.instance.refresh_troubled_soon();
+        let found = async {
+            while lease.instance.cached_route("orders").is_none() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(45), found).await.expect("the route is looked up");
     }
 }
