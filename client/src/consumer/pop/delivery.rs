@@ -1,13 +1,15 @@
 //! Counts and watches a popped message from its handing over to its end.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::Popped;
 use super::poller::Poller;
 use crate::observe::{ConsumeCounts, ConsumeWatch};
-use crate::{Received, Reject};
+use crate::{Error, Queue, Received, Reject};
 
 pub(super) struct Delivery {
     counts: Arc<Mutex<ConsumeCounts>>,
@@ -43,18 +45,45 @@ impl Popped {
 }
 
 impl Poller {
-    /// None if a hook vetoes the message, which then comes again. A handler's call is watched by its caller.
-    pub(super) fn hand_over(&self, mut message: Popped) -> Option<Popped> {
+    /// Those of `taken` that no hook vetoes. The others come again.
+    pub(super) fn hand_over(&self, taken: Vec<Popped>) -> Vec<Popped> {
+        let (mut rest, mut passed) = (VecDeque::from(taken), Vec::new());
+        while let Some(mut message) = rest.pop_front() {
+            let Some(veto) = self.begin_delivery(&mut message) else {
+                passed.push(message);
+                continue;
+            };
+            let mut behind = Vec::new();
+            // In order, nothing may be handled ahead of a vetoed message.
+            if self.group.options().orderly {
+                behind.extend(take_queue(&mut rest, message.queue()));
+                behind.extend(take_queue(&mut self.polls.lock().arrived, message.queue()));
+            }
+            let reporter = self.group.reporter.clone();
+            self.group.instance.spawn(async move {
+                let report = |error| reporter.error(error);
+                message.reject(Reject::vetoed(veto)).await.unwrap_or_else(report);
+                for later in behind {
+                    later.postpone(Duration::ZERO).await.unwrap_or_else(report);
+                }
+            });
+        }
+        passed
+    }
+
+    /// Returns a hook's veto. A handler's call is watched by its caller instead.
+    fn begin_delivery(&self, message: &mut Popped) -> Option<Error> {
         let observer = &self.group.observer;
         let is_watched = observer.wants_messages() && self.group.options().handler.is_none();
-        let mut watch = is_watched.then(|| Box::new(observer.begin(&message)));
+        let mut watch = is_watched.then(|| Box::new(observer.begin(message)));
         let veto = watch.as_mut().and_then(|watch| watch.veto.take());
         message.delivery = Some(Delivery { counts: self.counts.clone(), watch, handled: false });
-        let Some(veto) = veto else { return Some(message) };
-        let reporter = self.group.reporter.clone();
-        self.group.instance.spawn(async move {
-            message.reject(Reject::vetoed(veto)).await.unwrap_or_else(|error| reporter.error(error));
-        });
-        None
+        veto
     }
+}
+
+fn take_queue(messages: &mut VecDeque<Popped>, queue: &Queue) -> VecDeque<Popped> {
+    let (taken, others) = messages.drain(..).partition(|message| message.queue() == queue);
+    *messages = others;
+    taken
 }

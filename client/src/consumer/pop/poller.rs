@@ -43,8 +43,8 @@ struct Source {
 }
 
 #[derive(Default)]
-struct Polls {
-    arrived: VecDeque<Popped>,
+pub(super) struct Polls {
+    pub arrived: VecDeque<Popped>,
     /// By wire topic and broker index.
     sources: HashMap<(String, usize), Source>,
 }
@@ -53,7 +53,7 @@ pub(super) struct Poller {
     pub group: Arc<Group>,
     pub stop: CancellationToken,
     pub counts: Arc<Mutex<ConsumeCounts>>,
-    polls: Mutex<Polls>,
+    pub polls: Mutex<Polls>,
     changed: Notify,
     tasks: TaskTracker,
     abort: CancellationToken,
@@ -116,8 +116,7 @@ impl Poller {
                     let count = most.min(polls.arrived.len());
                     let taken: Vec<_> = polls.arrived.drain(..count).collect();
                     drop(polls);
-                    let passed: Vec<_> =
-                        taken.into_iter().filter_map(|message| self.hand_over(message)).collect();
+                    let passed = self.hand_over(taken);
                     if passed.is_empty() {
                         continue;
                     }
@@ -169,7 +168,7 @@ impl Poller {
             let changed = self.changed.notified();
             let arrived = std::mem::take(&mut self.polls.lock().arrived);
             if !arrived.is_empty() {
-                return arrived.into_iter().filter_map(|message| self.hand_over(message)).collect();
+                return self.hand_over(arrived.into());
             }
             changed.await;
         }

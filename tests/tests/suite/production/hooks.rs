@@ -7,6 +7,7 @@ use liftmq::{
 };
 use liftmq_remoting::protocol::code;
 use liftmq_remoting::protocol::command::{Command, GetRoute, SendMessage};
+use liftmq_tests::consuming::{Launch, Stage};
 use liftmq_tests::inbox::*;
 use liftmq_tests::producing::*;
 use liftmq_tests::*;
@@ -19,7 +20,10 @@ behaviour!(
     pulled_messages_pass_the_hooks,
     call_hooks_amend_veto_and_see_every_response,
 );
-behaviour!([mock, apache5] popped_messages_pass_the_hooks);
+behaviour!([mock, apache5]
+    popped_messages_pass_the_hooks,
+    a_veto_in_an_ordered_pop_holds_back_what_follows,
+);
 
 const BRIEFLY: Duration = Duration::from_millis(50);
 
@@ -179,6 +183,22 @@ async fn popped_messages_pass_the_hooks(cluster: Cluster) {
     assert_eq!(cluster.await_stored(&format!("%DLQ%{group}"), 1).await[0].text(), "[dead]");
     let stats = consumer.stats();
     assert_eq!((stats.fetched_messages(), stats.handled_messages(), stats.failed_deliveries()), (3, 1, 2));
+}
+
+async fn a_veto_in_an_ordered_pop_holds_back_what_follows(cluster: Cluster) {
+    let stage = Stage::with(&cluster, ["[first]", "[veto]", "[last]"]).await;
+    cluster.await_stored(&stage.topic, 3).await;
+    let consumer = stage.pop().orderly().hook(Arc::new(Envelope::default())).started().await;
+    let mut handled = Vec::new();
+    eventually_eq("the count of handled messages", 3, async || {
+        for message in consumer.receive(8, BRIEFLY * 10).await.unwrap() {
+            handled.push(text(&message));
+            message.ack().await.unwrap();
+        }
+        handled.len()
+    })
+    .await;
+    assert_eq!(handled, ["first", "veto", "last"]);
 }
 
 #[derive(Default)]
