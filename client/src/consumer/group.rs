@@ -18,7 +18,7 @@ use super::{Filter, StartFrom};
 use crate::Event;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Reporter;
-use crate::instance::{Broker, Instance, Lease, Member, Route};
+use crate::instance::{Broker, Instance, Lease, Member, Role, Route};
 use crate::observe::ConsumeObserver;
 
 /// How long one broker is waited for before the next is asked as well.
@@ -180,6 +180,14 @@ impl Group {
         self.subscriptions.lock().remove(&topic);
         self.instance.membership_changed();
         Ok(())
+    }
+
+    /// A heartbeat that leaves a group out does not leave the group.
+    pub async fn leave_if_unsubscribed(&self) {
+        if self.consumer_data().is_none() {
+            let role = Role::Consumer(self.name().into());
+            self.instance.unregister(&role, self.instance.request_deadline()).await;
+        }
     }
 
     /// Finds the topic's route, if it has one yet, and has its brokers check an SQL92 filter: they

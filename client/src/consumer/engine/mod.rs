@@ -147,11 +147,7 @@ impl Engine {
     pub async fn unsubscribe(&self, topic: &str) -> Result<()> {
         self.group.unsubscribe(topic)?;
         self.next_round().await;
-        if self.group.consumer_data().is_none() {
-            // A heartbeat that leaves a group out does not leave the group.
-            let (instance, role) = (&self.group.instance, Role::Consumer(self.group.name().into()));
-            instance.unregister(&role, instance.request_deadline()).await;
-        }
+        self.group.leave_if_unsubscribed().await;
         Ok(())
     }
 

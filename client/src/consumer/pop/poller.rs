@@ -280,7 +280,9 @@ impl Poller {
     }
 
     pub async fn unsubscribe(&self, topic: &str) -> Result<()> {
-        self.group.unsubscribe(topic)
+        self.group.unsubscribe(topic)?;
+        self.group.leave_if_unsubscribed().await;
+        Ok(())
     }
 
     pub fn stats(&self) -> ConsumerStats {

@@ -17,6 +17,7 @@ behaviour!([mock, apache5]
     pop_starts_at_the_end_and_checks_tags_again,
     members_share_a_queue_and_a_failing_broker_stops_no_other,
     a_cancelled_receive_loses_nothing,
+    a_member_leaves_the_group_with_its_last_subscription,
 );
 behaviour!([apache4] pop_on_an_old_broker_is_a_clear_error);
 
@@ -201,6 +202,14 @@ async fn a_cancelled_receive_loses_nothing(cluster: Cluster) {
     // The shutdown gives back the one that was never handed over.
     consumer.shutdown().await.unwrap();
     assert_eq!(text(&*receive_one(&stage.pop().started().await).await), "B");
+}
+
+async fn a_member_leaves_the_group_with_its_last_subscription(cluster: Cluster) {
+    let stage = Stage::with(&cluster, NOTHING).await;
+    let consumer = stage.pop().started().await;
+    assert_eq!(cluster.members(&stage.group, BROKER_A).await, [consumer.client_id().unwrap()]);
+    consumer.unsubscribe(&stage.topic).await.unwrap();
+    eventually_eq("the members", NOTHING, async || cluster.members(&stage.group, BROKER_A).await).await;
 }
 
 async fn pop_on_an_old_broker_is_a_clear_error(cluster: Cluster) {
