@@ -97,8 +97,9 @@ impl Engine {
         let deadline = clock::deadline(timeout);
         self.inbox.lock().close();
         let released = reconciler.release_all();
+        let cut_off_at = deadline - TIME_TO_LEAVE.min(timeout / 4);
         let cut_off = async {
-            tokio::time::sleep_until(deadline - TIME_TO_LEAVE.min(timeout / 4)).await;
+            tokio::time::sleep_until(cut_off_at).await;
             workers.abort_all();
             while workers.join_next().await.is_some() {}
             let abandoned = self.inbox.lock().abandon_running();
@@ -110,11 +111,14 @@ impl Engine {
         let late = || {
             Error::new(ErrorKind::Timeout, "the shutdown's deadline passed before all offsets were committed")
         };
-        let committed = tokio::select! {
-            committed = released => committed,
-            never = cut_off => never,
-            () = tokio::time::sleep_until(deadline) => Err(late()),
+        let committed = async {
+            tokio::select! {
+                committed = released => committed,
+                never = cut_off => never,
+                () = tokio::time::sleep_until(deadline) => Err(late()),
+            }
         };
+        let (committed, ()) = tokio::join!(committed, self.operator.close(cut_off_at));
         let _ = tokio::time::timeout_at(deadline, workers.shutdown()).await;
         if let Some(local) = &self.group.local_offsets {
             let _ = tokio::time::timeout_at(deadline, local.close()).await;

@@ -8,22 +8,53 @@ use liftmq_remoting::protocol::{Record, code};
 use liftmq_remoting::transport::{Handler, Responder};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::Engine;
 use super::track::Track;
 use crate::consumer::Received;
-use crate::consumer::handler::Caller;
+use crate::consumer::handler::{Caller, Verdicts};
 use crate::{Event, Queue, clock};
 
 pub(super) struct Operator {
     engine: Weak<Engine>,
     /// One direct call at a time, beside the usual ones.
     direct_calls: Arc<Semaphore>,
+    /// Cancels the direct call's message.
+    closing: CancellationToken,
+    /// Drops the direct call.
+    closed: CancellationToken,
 }
 
 impl Operator {
     pub fn new(engine: Weak<Engine>) -> Self {
-        Self { engine, direct_calls: Arc::new(Semaphore::new(1)) }
+        Self {
+            engine,
+            direct_calls: Arc::new(Semaphore::new(1)),
+            closing: CancellationToken::new(),
+            closed: CancellationToken::new(),
+        }
+    }
+
+    /// Cancels any direct call and waits for it, through its grace but not past `cut_off`.
+    pub async fn close(&self, cut_off: Instant) {
+        self.closing.cancel();
+        let _idle = tokio::time::timeout_at(cut_off, self.direct_calls.acquire()).await;
+        self.closed.cancel();
+    }
+
+    async fn call(&self, mut caller: Caller<'_>, message: Received) -> Verdicts {
+        let messages = [message];
+        let closed = async {
+            self.closing.cancelled().await;
+            messages[0].page.run.ended.cancel();
+            self.closed.cancelled().await;
+        };
+        tokio::select! {
+            biased;
+            () = closed => Verdicts::Dropped,
+            verdicts = caller.call(&messages) => verdicts,
+        }
     }
 }
 
@@ -87,6 +118,9 @@ impl Handler for Operator {
 
     fn consume_directly(&self, mut request: ConsumeDirectly, responder: Responder<ConsumeDirectly>) {
         let Some(engine) = self.engine.upgrade() else { return };
+        if self.closing.is_cancelled() {
+            return responder.fail(code::SYSTEM_ERROR, "this consumer is shutting down");
+        }
         let Ok(slot) = self.direct_calls.clone().try_acquire_owned() else {
             return responder.fail(
                 code::SYSTEM_BUSY,
@@ -116,7 +150,7 @@ impl Handler for Operator {
                 Err(flaw) => return responder.fail(code::SYSTEM_ERROR, flaw),
             };
             let began = Instant::now();
-            let verdict = Caller::new(handler, &engine.group).call(&[message]).await.take(0);
+            let verdict = engine.operator.call(Caller::new(handler, &engine.group), message).await.take(0);
             let (consume_result, remark) = match verdict.map_err(|reject| reject.cause) {
                 Ok(()) => ("CR_SUCCESS", None),
                 Err(None) => ("CR_LATER", None),

@@ -1,6 +1,6 @@
 //! What operators ask of a live member.
 
-use liftmq_remoting::protocol::Frame;
+use liftmq_remoting::protocol::{Frame, RecordParts};
 
 use super::*;
 
@@ -9,6 +9,7 @@ behaviour!(
     a_reset_rewinds_a_pull_consumer_and_late_acknowledgements_do_not_undo_it,
     pushed_resets_apply_in_both_spellings_and_a_cut_one_does_not,
     an_offset_beyond_the_queue_is_reported_and_corrected,
+    shutdown_cancels_a_direct_call_and_waits_for_it,
 );
 behaviour!([apache] within 300: mqadmin_inspects_drives_and_resets_a_member);
 
@@ -71,6 +72,22 @@ async fn an_offset_beyond_the_queue_is_reported_and_corrected(cluster: Cluster) 
     stage.await_committed(3).await;
     stage.fill(["new"]).await;
     stage.seen.await_body("new").await;
+}
+
+async fn shutdown_cancels_a_direct_call_and_waits_for_it(cluster: Cluster) {
+    let (stage, gate) = (Stage::with(&cluster, NOTHING).await, Gate::default());
+    let builder = stage.push().grace(NEVER).shutdown_timeout(NEVER);
+    let consumer = builder.handler(stage.seen.then(gate.before(|_| true))).started().await;
+    let mut record = Vec::new();
+    RecordParts { topic: &stage.topic, body: b"direct", ..RecordParts::default() }.encode(&mut record);
+    let request = ConsumeDirectly { group: stage.group.clone(), record: record.into(), ..Default::default() };
+    stage.net.broker(BROKER_A).inject(request.to_request()).await;
+    stage.seen.await_body("direct").await;
+
+    tokio::time::timeout(A_WHILE, consumer.shutdown()).await.expect_err("it waits for the handler");
+    eventually("the call is cancelled", async || stage.seen.all()[0].is_cancelled()).await;
+    gate.open();
+    within("shutdown", consumer.shutdown()).await.unwrap();
 }
 
 /// A starved JVM can miss its own 5 s limit on the first look-up, before it has asked a broker anything.
