@@ -36,7 +36,8 @@ pub struct ClientConfig {
     tls: Option<bool>,
     tls_ca_file: Option<PathBuf>,
     tls_certificate_file: Option<PathBuf>,
-    tls_key_file: Option<PathBuf>,
+    /// Hidden, in case the key itself was pasted here.
+    tls_key_file: Option<Secret>,
     tls_server_name: Option<String>,
     namespace: Option<String>,
     namespace_v2: Option<String>,
@@ -134,7 +135,7 @@ impl ClientConfig {
             tls: flag("TLS")?,
             tls_ca_file: text("TLS_CA_FILE")?.map(PathBuf::from),
             tls_certificate_file: text("TLS_CERTIFICATE_FILE")?.map(PathBuf::from),
-            tls_key_file: text("TLS_KEY_FILE")?.map(PathBuf::from),
+            tls_key_file: text("TLS_KEY_FILE")?.map(Secret),
             tls_server_name: text("TLS_SERVER_NAME")?,
             namespace: text("NAMESPACE")?,
             namespace_v2: text("NAMESPACE_V2")?,
@@ -194,9 +195,11 @@ impl ClientConfig {
 
     /// Any TLS detail turns TLS on, unless `tls` is false.
     fn wants_tls(&self) -> Option<bool> {
-        let files = [&self.tls_ca_file, &self.tls_certificate_file, &self.tls_key_file];
-        self.tls
-            .or((files.iter().any(|file| file.is_some()) || self.tls_server_name.is_some()).then_some(true))
+        let has_details = self.tls_ca_file.is_some()
+            || self.tls_certificate_file.is_some()
+            || self.tls_key_file.is_some()
+            || self.tls_server_name.is_some();
+        self.tls.or(has_details.then_some(true))
     }
 
     #[cfg(not(feature = "tls"))]
@@ -224,7 +227,7 @@ impl ClientConfig {
             (Some(chain), Some(key)) => {
                 tls = tls.client_certificate(
                     read_pem("tls_certificate_file", chain)?,
-                    read_pem("tls_key_file", key)?,
+                    read_pem("tls_key_file", key.0.as_ref())?,
                 );
             }
             _ => {

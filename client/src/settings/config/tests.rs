@@ -86,6 +86,8 @@ fn secrets_are_never_shown() {
     let error = serde_json::from_str::<ClientConfig>(r#"{"secret_key": 4711}"#).unwrap_err().to_string();
     assert!(error.contains("must be a string") && !error.contains("4711"), "{error}");
     let pasted = json!({ "tls_certificate_file": "-----BEGIN hush", "tls_key_file": "-----BEGIN hush" });
+    let key = from_json(json!({ "tls_key_file": "-----BEGIN hush" }));
+    assert!(!format!("{key:?}").contains("hush"));
     assert!(!applied(&[from_json(pasted)]).unwrap_err().to_string().contains("hush"));
 }
 
