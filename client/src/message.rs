@@ -179,8 +179,13 @@ impl Message {
     }
 
     /// The body as given, never compressed.
-    pub fn body(&self) -> &Bytes {
+    pub fn body(&self) -> &[u8] {
         &self.body
+    }
+
+    /// The body as a shared handle, without a copy.
+    pub fn body_bytes(&self) -> Bytes {
+        self.body.clone()
     }
 
     /// The id, which is set by the first send and kept by later ones.

@@ -15,7 +15,7 @@ impl Message {
     /// }
     ///
     /// let message = liftmq::Message::json("orders", &Paid { cents: 350 });
-    /// assert_eq!(message.body(), r#"{"cents":350}"#);
+    /// assert_eq!(message.body(), br#"{"cents":350}"#);
     /// ```
     pub fn json(topic: impl AsRef<str>, value: &(impl Serialize + ?Sized)) -> Self {
         match serde_json::to_vec(value) {

@@ -94,7 +94,7 @@ async fn a_failed_send_gives_back_the_bytes_that_it_was_given(cluster: Cluster) 
         scene.net.on(SENDS).times(1).answer(code::SYSTEM_BUSY);
         let message = Message::new(&scene.topic, body.clone()).order_key(0);
         let message = scene.producer.send(message).await.unwrap_err().into_message();
-        assert!(message.body() == body);
+        assert!(message.body() == body && message.body_bytes() == *body);
         scene.producer.send(message).await.unwrap();
     }
     let stored = scene.stored().await;

@@ -51,11 +51,11 @@ struct Envelope(Log);
 
 impl Hook for Envelope {
     fn before_send(&self, message: &mut Message) -> Result<(), BoxError> {
-        assert!(message.body() != "panic", "a bug in the hook");
-        if message.body() == "veto" {
+        assert!(message.body() != b"panic", "a bug in the hook");
+        if message.body() == b"veto" {
             return Err("not allowed".into());
         }
-        message.set_body([b"[", &message.body()[..], b"]"].concat());
+        message.set_body([b"[", message.body(), b"]"].concat());
         message.set_property("tenant", "acme");
         Ok(())
     }
@@ -103,7 +103,7 @@ async fn send_hooks_amend_veto_and_see_every_end(cluster: Cluster) {
     }
     net.on(SENDS).times(1).answer(code::MESSAGE_ILLEGAL);
     let given_back = producer.send(Message::new(&topic, "again")).await.unwrap_err().into_message();
-    assert_eq!((&given_back.body()[..], given_back.get_property("tenant")), (&b"again"[..], None));
+    assert_eq!((given_back.body(), given_back.get_property("tenant")), (&b"again"[..], None));
     let id = given_back.id().unwrap().to_owned();
     assert_eq!(producer.send(given_back).await.unwrap().id(), id);
     producer.send_oneway(Message::new(&topic, "oneway")).await.unwrap();
