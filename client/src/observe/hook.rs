@@ -11,6 +11,7 @@ use crate::{BoxError, Message, Receipt, Received, SendError, panic};
 /// `before_` methods run in the order that the hooks were added, and the first error or panic is
 /// a veto. `after_` methods run in reverse order, also after a veto, and a panic in one is logged.
 /// None runs on a connection's task, but all hold up other work, so they must not block.
+/// `group` is the producer's or the consumer's, without any namespace.
 ///
 /// ```
 /// use liftmq::{BoxError, DefaultProducer, Hook, Message};
@@ -18,7 +19,7 @@ use crate::{BoxError, Message, Receipt, Received, SendError, panic};
 /// struct Tenant;
 ///
 /// impl Hook for Tenant {
-///     fn before_send(&self, message: &mut Message) -> Result<(), BoxError> {
+///     fn before_send(&self, _group: &str, message: &mut Message) -> Result<(), BoxError> {
 ///         message.set_property("tenant", "acme");
 ///         Ok(())
 ///     }
@@ -30,12 +31,19 @@ use crate::{BoxError, Message, Receipt, Received, SendError, panic};
 pub trait Hook: Send + Sync + 'static {
     /// Runs once a send, on the sender's task, before the message is checked and compressed. A
     /// veto fails the send as [`Vetoed`](ErrorKind::Vetoed) and not stored.
-    fn before_send(&self, message: &mut Message) -> Result<(), BoxError> {
+    fn before_send(&self, group: &str, message: &mut Message) -> Result<(), BoxError> {
         Ok(())
     }
 
     /// Runs once a send has ended, possibly after its sender has the result. `message` is as amended.
-    fn after_send(&self, message: &Message, result: Result<&Receipt, &SendError>, took: Duration) {}
+    fn after_send(
+        &self,
+        group: &str,
+        message: &Message,
+        result: Result<&Receipt, &SendError>,
+        took: Duration,
+    ) {
+    }
 
     /// Runs before each delivery to the application. A veto counts as a failure to handle the
     /// message, which therefore comes again.

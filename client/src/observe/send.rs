@@ -96,7 +96,7 @@ impl SendObserver {
             return Ok(());
         }
         let given = message.clone();
-        let verdict = span.in_scope(|| self.hooks.before(|hook| hook.before_send(message)));
+        let verdict = span.in_scope(|| self.hooks.before(|hook| hook.before_send(&self.group, message)));
         // A hook may have put a new message in its place.
         message.id = id;
         if matches!(given.kind(), Kind::Half | Kind::Reply) {
@@ -211,7 +211,7 @@ impl SendObserver {
         {
             tracer.add(record);
         }
-        watch.span.in_scope(|| self.hooks.after(|hook| hook.after_send(message, result, took)));
+        watch.span.in_scope(|| self.hooks.after(|hook| hook.after_send(&self.group, message, result, took)));
     }
 }
 

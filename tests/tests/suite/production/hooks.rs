@@ -50,7 +50,8 @@ impl Log {
 struct Envelope(Log);
 
 impl Hook for Envelope {
-    fn before_send(&self, message: &mut Message) -> Result<(), BoxError> {
+    fn before_send(&self, group: &str, message: &mut Message) -> Result<(), BoxError> {
+        message.set_property("sender", group);
         assert!(message.body() != b"panic", "a bug in the hook");
         if message.body() == b"veto" {
             return Err("not allowed".into());
@@ -60,7 +61,7 @@ impl Hook for Envelope {
         Ok(())
     }
 
-    fn after_send(&self, message: &Message, result: Result<&Receipt, &SendError>, _: Duration) {
+    fn after_send(&self, _: &str, message: &Message, result: Result<&Receipt, &SendError>, _: Duration) {
         let result = result.map(|receipt| Some(receipt.id()) == message.id()).map_err(SendError::kind);
         self.0.add(format!("{} {result:?}", String::from_utf8_lossy(message.body())));
     }
@@ -83,7 +84,7 @@ impl Hook for Envelope {
 struct Careless;
 
 impl Hook for Careless {
-    fn after_send(&self, _: &Message, _: Result<&Receipt, &SendError>, _: Duration) {
+    fn after_send(&self, _: &str, _: &Message, _: Result<&Receipt, &SendError>, _: Duration) {
         panic!("after a send");
     }
 
@@ -95,7 +96,8 @@ impl Hook for Careless {
 async fn send_hooks_amend_veto_and_see_every_end(cluster: Cluster) {
     let (topic, net, hook) =
         (cluster.topic(1).await, cluster.interpose().await, Arc::new(Envelope::default()));
-    let producer = started(net.producer().hook(hook.clone()).hook(Arc::new(Careless))).await;
+    let group = cluster.group();
+    let producer = started(patient(&group, &net.address()).hook(hook.clone()).hook(Arc::new(Careless))).await;
     for (body, cause) in [("veto", "not allowed"), ("panic", "a bug in the hook")] {
         let error = producer.send(Message::new(&topic, body)).await.unwrap_err();
         assert_eq!((error.kind(), error.outcome()), (ErrorKind::Vetoed, Outcome::NotStored));
@@ -112,6 +114,7 @@ async fn send_hooks_amend_veto_and_see_every_end(cluster: Cluster) {
 
     let stored = cluster.stored(&topic).await;
     assert!(stored.iter().all(|record| record.property("tenant") == Some("acme")));
+    assert!(stored.iter().all(|record| record.property("sender") == Some(&*group)));
     let mut texts: Vec<_> = stored.iter().map(Stored::text).collect();
     texts.sort();
     assert_eq!(texts, ["[0]", "[1]", "[again]", "[oneway]"]);
