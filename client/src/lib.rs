@@ -71,7 +71,7 @@ pub use client::{Client, ClientBuilder};
 pub use consumer::{
     Allocator, ConsumerTuning, Filter, PopConsumer, PopConsumerBuilder, Popped, PullConsumer,
     PullConsumerBuilder, Pulled, PushConsumer, PushConsumerBuilder, Received, Reject, SeekTo, StartFrom,
-    allocate,
+    allocator,
 };
 pub use error::{BoxError, Error, ErrorKind};
 pub use event::Event;

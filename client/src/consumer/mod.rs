@@ -6,7 +6,7 @@ mod setters;
 #[macro_use]
 mod service;
 
-pub mod allocate;
+pub mod allocator;
 mod engine;
 mod filter;
 mod group;
@@ -24,7 +24,7 @@ mod start;
 mod tuning;
 mod watched;
 
-pub use allocate::Allocator;
+pub use allocator::Allocator;
 pub use filter::Filter;
 pub use pop::{PopConsumer, PopConsumerBuilder, Popped};
 pub use pull::{PullConsumer, PullConsumerBuilder, Pulled, SeekTo};

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::allocate::{Allocator, Average};
+use super::allocator::{Allocator, Average};
 use super::filter::Subscription;
 use super::handler::Handler;
 use super::{Filter, StartFrom};

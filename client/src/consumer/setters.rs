@@ -90,7 +90,7 @@ macro_rules! consumer_builder {
 /// The setters of consumers that own queues.
 macro_rules! queue_owner_settings {
     () => {
-        /// Sets how members share the queues. All members must use the same. Default: [`Average`](crate::allocate::Average).
+        /// Sets how members share the queues. All members must use the same. Default: [`Average`](crate::allocator::Average).
         pub fn allocator(mut self, allocator: impl $crate::Allocator) -> Self {
             self.options.allocator = std::sync::Arc::new(allocator);
             self

@@ -1,7 +1,7 @@
 //! Our allocators, against Apache's classes.
 
 use liftmq::Allocator;
-use liftmq::allocate::*;
+use liftmq::allocator::*;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::{Value, json};

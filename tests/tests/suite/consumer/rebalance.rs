@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use liftmq::allocate::Fixed;
+use liftmq::allocator::Fixed;
 
 use super::*;
 
