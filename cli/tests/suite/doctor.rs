@@ -1,4 +1,4 @@
-use liftmq::{Queue, Received, StartFrom, allocate};
+use liftmq::{Queue, Received, StartFrom, allocator};
 use liftmq_tests::inbox::{Inbox, reader};
 use liftmq_tests::*;
 
@@ -67,7 +67,7 @@ async fn a_duplicate_client_id_is_named(cluster: Cluster) {
 
 async fn queues_without_an_owner_are_named(cluster: Cluster) {
     let (topic, group) = (cluster.topic(1).await, cluster.group());
-    let only_a = allocate::Fixed::new([Queue::new(&topic, BROKER_A, 0)]);
+    let only_a = allocator::Fixed::new([Queue::new(&topic, BROKER_A, 0)]);
     let _member = Inbox::start(reader(&group, cluster.name_server(), &topic).allocator(only_a)).await;
     let orphan = format!("reads {topic}/broker-b/0");
     examine(&cluster, &format!("--group {group}")).await.finds("unowned-queues", &orphan);
