@@ -65,6 +65,7 @@ mod producer;
 mod properties;
 mod queue;
 mod random;
+mod search;
 
 pub use admin::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};

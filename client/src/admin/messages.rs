@@ -16,7 +16,7 @@ use super::fan_out::{Partial, ask_each, unless};
 use super::{Admin, QueueRange, Session, offset_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::instance::Broker;
-use crate::{Queue, Received, clock};
+use crate::{Queue, Received, clock, search};
 
 /// The most that a broker returns for one key.
 const MAX_FOUND: i32 = 64;
@@ -227,7 +227,6 @@ impl Session {
         Ok(offset_of(self.instance.call_master(broker, &request).await?.offset))
     }
 
-    /// A binary search that first tries the broker's answer and its neighbours, which nearly always settles it.
     pub(super) async fn offset_at(
         &self,
         broker: &Broker,
@@ -237,15 +236,7 @@ impl Session {
     ) -> Result<u64> {
         let (queue, timestamp) = (&range.queue, clock::whole_millis(time));
         let near = self.search(broker, topic, queue, timestamp).await?;
-        let mut guesses = [near, near.saturating_sub(1), near + 1].into_iter();
-        let (mut low, mut high) = (range.first, range.end);
-        while low < high {
-            let middle = guesses.find(|guess| (low..high).contains(guess)).unwrap_or(low + (high - low) / 2);
-            match self.pull(broker, topic, queue, middle, 1).await?.0.first() {
-                Some(record) if record.store_timestamp() < timestamp => low = middle + 1,
-                _ => high = middle,
-            }
-        }
-        Ok(low)
+        let peek = |offset| async move { Ok(self.pull(broker, topic, queue, offset, 1).await?.0.pop()) };
+        search::first_stored_from(timestamp, range.first..range.end, near, peek).await
     }
 }

@@ -11,7 +11,7 @@ pub(super) use local::LocalOffsets;
 
 use super::group::Group;
 use crate::error::Result;
-use crate::{Queue, clock};
+use crate::{Queue, clock, search};
 
 impl Group {
     /// The queue as its topic's route has it.
@@ -106,18 +106,8 @@ impl Group {
         if queue.host().is_v5() == Some(true) {
             return Ok(found);
         }
-        // 4.9 gives the nearest message, which may be an earlier one, and any one of a millisecond's.
-        let (mut low, mut high) = (self.first_offset(queue).await?, self.end_offset(queue).await?);
-        let mut guess = Some(found);
-        while low < high {
-            let middle =
-                guess.take().filter(|guess| (low..high).contains(guess)).unwrap_or(low + (high - low) / 2);
-            match self.peek(queue, middle).await? {
-                Some(record) if record.store_timestamp() < timestamp => low = middle + 1,
-                _ => high = middle,
-            }
-        }
-        Ok(low)
+        let offsets = self.first_offset(queue).await?..self.end_offset(queue).await?;
+        search::first_stored_from(timestamp, offsets, found, |offset| self.peek(queue, offset)).await
     }
 
     async fn peek(&self, queue: &Queue, offset: u64) -> Result<Option<Record>> {
