@@ -56,10 +56,10 @@ mod health;
 mod instance;
 mod lifecycle;
 mod message;
-mod message_edit;
 mod message_id;
 mod name;
 mod observe;
+mod order_key;
 mod panic;
 mod producer;
 mod properties;
@@ -78,8 +78,9 @@ pub use error::{BoxError, Error, ErrorKind};
 pub use event::Event;
 pub use health::Health;
 pub use lifecycle::State;
-pub use message::{Message, OrderKey};
+pub use message::Message;
 pub use observe::{Call, ConsumerStats, Hook, ProducerStats};
+pub use order_key::OrderKey;
 pub use producer::{
     Compression, DefaultProducer, Delivery, Outcome, ProducerBuilder, ProducerTuning, QueueSelector, Receipt,
     SendError, Transaction, Verdict, selector,

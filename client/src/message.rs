@@ -3,12 +3,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
-use liftmq_remoting::protocol::java;
 use liftmq_remoting::protocol::properties::{self, key};
+use serde::Serialize;
 use smol_str::SmolStr;
 
 use crate::message_id::MessageId;
 use crate::observe::SendWatch;
+use crate::order_key::{KeyText, OrderKey};
 use crate::properties::Properties;
 use crate::{Queue, QueueSelector, clock};
 
@@ -79,6 +80,24 @@ impl Message {
             id: MessageId::NONE,
             order_hash: None,
             options: None,
+        }
+    }
+
+    /// A message whose body is `value` in JSON. If that cannot be written, the send fails.
+    ///
+    /// ```
+    /// #[derive(serde::Serialize)]
+    /// struct Paid {
+    ///     cents: u64,
+    /// }
+    ///
+    /// let message = liftmq::Message::json("orders", &Paid { cents: 350 });
+    /// assert_eq!(message.body(), br#"{"cents":350}"#);
+    /// ```
+    pub fn json(topic: impl AsRef<str>, value: &(impl Serialize + ?Sized)) -> Self {
+        match serde_json::to_vec(value) {
+            Ok(body) => Self::new(topic, body),
+            Err(error) => Self::new(topic, "").flawed(format!("the body cannot be written as JSON: {error}")),
         }
     }
 
@@ -171,6 +190,16 @@ impl Message {
     pub fn selector(mut self, selector: impl QueueSelector) -> Self {
         self.options_mut().selector = Some(Arc::new(selector));
         self
+    }
+
+    /// Replaces the body, as a [`Hook`](crate::Hook) might.
+    pub fn set_body(&mut self, body: impl Into<Bytes>) {
+        self.body = body.into();
+    }
+
+    /// [`property`](Self::property), in place.
+    pub fn set_property(&mut self, name: impl AsRef<str>, value: impl AsRef<str>) {
+        *self = std::mem::replace(self, Self::new("", "")).property(name, value);
     }
 
     /// The topic, without any namespace.
@@ -266,49 +295,5 @@ impl fmt::Debug for Message {
             .field("body_len", &self.body.len())
             .field("properties", &properties::iter(self.properties.as_bytes()).collect::<Vec<_>>())
             .finish()
-    }
-}
-
-/// A string, `i32` or `i64`, for [`Message::order_key`]. The type matters: Java hashes each differently.
-#[derive(Clone, Debug)]
-pub struct OrderKey<'a> {
-    text: KeyText<'a>,
-    hash: i32,
-}
-
-#[derive(Clone, Debug)]
-enum KeyText<'a> {
-    Borrowed(&'a str),
-    Owned(String),
-    Integer(i64),
-}
-
-impl<'a> From<&'a str> for OrderKey<'a> {
-    fn from(key: &'a str) -> Self {
-        Self { hash: java::string_hash(key), text: KeyText::Borrowed(key) }
-    }
-}
-
-impl<'a> From<&'a String> for OrderKey<'a> {
-    fn from(key: &'a String) -> Self {
-        key.as_str().into()
-    }
-}
-
-impl From<String> for OrderKey<'_> {
-    fn from(key: String) -> Self {
-        Self { hash: java::string_hash(&key), text: KeyText::Owned(key) }
-    }
-}
-
-impl From<i32> for OrderKey<'_> {
-    fn from(key: i32) -> Self {
-        Self { hash: key, text: KeyText::Integer(key.into()) }
-    }
-}
-
-impl From<i64> for OrderKey<'_> {
-    fn from(key: i64) -> Self {
-        Self { hash: java::long_hash(key), text: KeyText::Integer(key) }
     }
 }
