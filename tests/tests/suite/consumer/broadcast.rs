@@ -10,6 +10,8 @@ behaviour!(
     an_offset_file_carries_a_member_over_a_restart,
     a_damaged_offset_file_is_reported_and_kept,
 );
+// The file fixes the names, which tests on a shared cluster cannot have.
+behaviour!([mock] a_member_goes_on_from_a_version_1_offset_file);
 
 async fn every_member_gets_every_message_and_retries_by_itself(cluster: Cluster) {
     let (stage, other) = (Stage::two_brokers(&cluster, 2).await, Seen::default());
@@ -59,4 +61,18 @@ async fn a_damaged_offset_file_is_reported_and_kept(cluster: Cluster) {
     std::fs::remove_file(&path).unwrap();
     consumer.start().await.unwrap();
     stage.seen.await_body("A").await;
+}
+
+/// Every later release has to read that file as it is.
+async fn a_member_goes_on_from_a_version_1_offset_file(cluster: Cluster) {
+    let (seen, folder) = (Seen::default(), tempfile::tempdir().unwrap());
+    let path = folder.path().join("offsets.json");
+    std::fs::write(&path, include_str!("offsets-version-1.json")).unwrap();
+    cluster.put_topic("orders", &[BROKER_A, BROKER_B], 1).await;
+    cluster.fill(&queue("orders", BROKER_A, 0), ["a0", "a1", "a2", "a3"]).await;
+    cluster.fill(&queue("orders", BROKER_B, 0), ["b0", "b1"]).await;
+
+    let builder = patient_push("billing", cluster.name_server()).subscribe("orders", "*").broadcast();
+    let _consumer = builder.offset_file(&path).handler(seen.accepting()).started().await;
+    assert_eq!(seen.await_sorted(2).await, ["a3", "b1"]);
 }
