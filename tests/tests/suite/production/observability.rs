@@ -1,7 +1,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
-use liftmq::{Event, Message, Received, Verdict};
+use liftmq::{Event, Message, Received, Reject, Verdict};
 use liftmq_remoting::protocol::code;
 use liftmq_tests::inbox::*;
 use liftmq_tests::producing::*;
@@ -19,6 +20,7 @@ behaviour!(
     a_stuck_or_missing_trace_topic_delays_no_send,
     statistics_and_metrics_count_what_happened,
     a_send_has_a_span_at_debug_level,
+    a_handler_runs_inside_a_consume_span,
     trace_context_travels_from_sender_to_handler,
 );
 behaviour!([apache] apaches_decoder_reads_our_trace_records);
@@ -162,23 +164,61 @@ impl std::io::Write for Captured {
     }
 }
 
+impl Captured {
+    /// Captures this thread's events and closing spans, while the result is kept.
+    fn install(&self) -> impl Sized + use<> {
+        let writer = self.clone();
+        let subscriber = tracing_subscriber::fmt()
+            .with_max_level(tracing::Level::DEBUG)
+            .with_ansi(false)
+            .with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE)
+            .with_writer(move || writer.clone());
+        // With a single subscriber, tracing caches what the first thread to reach a span thinks of it.
+        let second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
+        (tracing::subscriber::set_default(subscriber.finish()), second)
+    }
+
+    async fn await_line(&self, phrases: &[&str]) {
+        let has_all = |line: &str| phrases.iter().all(|phrase| line.contains(phrase));
+        let what = format!("a line has {phrases:?}");
+        eventually(&what, async || String::from_utf8_lossy(&self.0.lock()).lines().any(has_all)).await;
+    }
+}
+
 async fn a_send_has_a_span_at_debug_level(cluster: Cluster) {
     let (topic, captured) = (cluster.topic(1).await, Captured::default());
-    let writer = captured.clone();
-    let subscriber = tracing_subscriber::fmt()
-        .with_max_level(tracing::Level::DEBUG)
-        .with_span_events(tracing_subscriber::fmt::format::FmtSpan::CLOSE)
-        .with_writer(move || writer.clone());
-    // With a single subscriber, tracing caches what the first thread to reach a span thinks of it.
-    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
-    let _local = tracing::subscriber::set_default(subscriber.finish());
+    let _local = captured.install();
     let producer = started(cluster.producer()).await;
     let receipt = producer.send(Message::new(&topic, "paid")).await.unwrap();
     producer.send(Message::new(&topic, "")).await.unwrap_err();
 
-    for wanted in [receipt.id(), &receipt.queue().to_string(), "the body is empty"] {
-        eventually(wanted, async || String::from_utf8_lossy(&captured.0.lock()).contains(wanted)).await;
-    }
+    captured.await_line(&[receipt.id(), &receipt.queue().to_string()]).await;
+    captured.await_line(&["the body is empty"]).await;
+}
+
+async fn a_handler_runs_inside_a_consume_span(cluster: Cluster) {
+    let (topic, group) = (cluster.topic(1).await, cluster.group());
+    let receipt = started(cluster.producer()).await.send(Message::new(&topic, "paid")).await.unwrap();
+    let builder =
+        reader(&group, cluster.name_server(), &topic).orderly().retry_delay(Duration::from_millis(5));
+    // The subscriber belongs to one thread, so the handler has to run there.
+    on_own_runtime(async move || {
+        let captured = Captured::default();
+        let _local = captured.install();
+        let handler = |message: Received| async move {
+            tokio::task::yield_now().await;
+            tracing::info!("billing it");
+            if message.reconsume_times() == 0 { Err(Reject::retry()) } else { Ok(()) }
+        };
+        let consumer = builder.handler(handler).build().unwrap();
+        consumer.start().await.unwrap();
+        let queue = receipt.queue().to_string();
+        captured.await_line(&["consume{", &group, receipt.id(), &queue, "billing it"]).await;
+        captured.await_line(&["consume{", "reconsume_times=0", "handled=false", "close"]).await;
+        captured.await_line(&["consume{", "reconsume_times=1", "handled=true", "close"]).await;
+        consumer.shutdown().await.unwrap();
+    })
+    .await;
 }
 
 async fn trace_context_travels_from_sender_to_handler(cluster: Cluster) {
