@@ -22,6 +22,8 @@ behaviour!(
 );
 behaviour!([mock, apache5]
     popped_messages_pass_the_hooks,
+    every_end_of_a_popped_message_reaches_after_consume,
+    a_pop_handler_passes_the_hooks_once_a_delivery,
     a_veto_in_an_ordered_pop_holds_back_what_follows,
 );
 
@@ -186,6 +188,32 @@ async fn popped_messages_pass_the_hooks(cluster: Cluster) {
     assert_eq!(cluster.await_stored(&format!("%DLQ%{group}"), 1).await[0].text(), "[dead]");
     let stats = consumer.stats();
     assert_eq!((stats.fetched_messages(), stats.handled_messages(), stats.failed_deliveries()), (3, 1, 2));
+}
+
+async fn every_end_of_a_popped_message_reaches_after_consume(cluster: Cluster) {
+    let stage = Stage::with(&cluster, ["[acked]", "[dropped]", "[postponed]"]).await;
+    let (hook, an_hour) = (Arc::new(Envelope::default()), Duration::from_secs(3600));
+    let consumer = stage.pop().invisible_time(an_hour).hook(hook.clone()).started().await;
+    for ended in 0..3 {
+        let message =
+            eventually_some("a message comes", async || consumer.receive(1, PATIENCE).await.unwrap().pop())
+                .await;
+        assert_eq!(hook.0.0.lock().len(), ended, "a delivery lasts while its message is held");
+        match &*text(&message) {
+            "acked" => consumer.ack_all([message]).await.unwrap(),
+            "postponed" => message.postpone(an_hour).await.unwrap(),
+            _ => drop(message),
+        }
+    }
+    hook.0.await_lines(&["acked true", "dropped false", "postponed false"]).await;
+}
+
+async fn a_pop_handler_passes_the_hooks_once_a_delivery(cluster: Cluster) {
+    let (stage, hook) = (Stage::with(&cluster, ["[flaky]", "[veto]"]).await, Arc::new(Envelope::default()));
+    let consumer = stage.pop().hook(hook.clone()).handler(stage.seen.failing("flaky", 1)).started().await;
+    assert_eq!(stage.seen.await_sorted(3).await, ["veto", "flaky", "flaky"]);
+    consumer.shutdown().await.unwrap();
+    hook.0.await_lines(&["[veto] false", "flaky false", "flaky true", "veto true"]).await;
 }
 
 async fn a_veto_in_an_ordered_pop_holds_back_what_follows(cluster: Cluster) {
