@@ -108,3 +108,30 @@ impl PushConsumerBuilder {
         Ok(PushConsumer { inner: Service::new(self.options.checked(self.settings, self.listener)?) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use liftmq_nameserver_mock::MockCluster;
+    use tokio::task::JoinSet;
+    use tokio_util::sync::CancellationToken;
+
+    use super::*;
+
+    /// The test plays workers that found the inbox empty, and begin to wait only once it has closed.
+    #[tokio::test]
+    async fn a_worker_that_ends_wakes_one_that_missed_the_close() {
+        let cluster = MockCluster::start().await.unwrap();
+        let builder = PushConsumer::builder("billing").name_server(cluster.name_server()).concurrency(1);
+        let config = builder.handler(|_| async { Ok(()) }).build().unwrap().inner.config.clone();
+        let (engine, _task) =
+            Engine::open(config, CancellationToken::new(), |_| JoinSet::new()).await.unwrap();
+        let wake = engine.inbox.lock().workers.clone();
+        let is_woken = || wake.notified().now_or_never().is_some();
+
+        engine.inbox.lock().close();
+        assert_eq!([is_woken(), is_woken()], [true, false], "closing reaches only one of them");
+        worker::spawn(&engine).join_all().await;
+        assert!(is_woken());
+    }
+}
