@@ -37,6 +37,7 @@
 //! | A send | The message unsent if it was still waiting for room, and otherwise on its way |
 //! | [`PullConsumer::receive`] | Every message for the next call |
 //! | [`PopConsumer::receive`] | No message lost: at worst, one comes again after its invisible time |
+//! | [`Popped::extend`] | A message that may come again, even if it is then acknowledged |
 //! | A call that only reads, or `flush` | Nothing changed |
 //! | Any other call, such as `subscribe`, `seek`, `commit`, `recall` or an [`Admin`]'s change | It done, partly done or not done. Repeat it to be sure |
 

@@ -44,7 +44,8 @@ pub enum ReplayTo {
     /// Only the group that failed on it, through its retry topic, which push consumers read.
     #[default]
     Group,
-    /// Its first topic, and so every group that subscribes to that.
+    /// Its first topic, and so every group that subscribes to that. An order key is hashed as a
+    /// string, so a message whose key was an integer may land in another queue.
     Topic,
 }
 

@@ -103,8 +103,8 @@ macro_rules! queue_owner_settings {
             self
         }
 
-        /// Keeps a broadcast consumer's offsets in this file, which no other consumer may use.
-        /// If it is damaged, `start` fails and leaves it as it is.
+        /// Keeps the offsets of a broadcast consumer, or of a pull consumer with `local_offsets`, in this
+        /// file, which no other consumer may use. If it is damaged, `start` fails and leaves it as it is.
         pub fn offset_file(mut self, path: impl Into<std::path::PathBuf>) -> Self {
             self.options.offset_file = Some(path.into());
             self

@@ -19,6 +19,9 @@ use crate::{Error, clock};
 /// within it. There is no rebalancing, so any number of members share the work, and a slow one holds
 /// up no queue. Either call [`receive`](Self::receive), or give the builder a handler.
 ///
+/// Clones are cheap and share one consumer. Dropping the last starts a
+/// [`shutdown`](Self::shutdown) that nobody waits for.
+///
 /// ```
 /// use std::time::Duration;
 ///

@@ -66,6 +66,9 @@ impl Popped {
     }
 
     /// Keeps it invisible for `time` from now.
+    ///
+    /// Not cancel safe: only the reply says how to acknowledge it afterwards. If that is lost, or the
+    /// future is dropped, the message may come again although [`ack`](Self::ack) succeeds.
     pub async fn extend(&mut self, time: Duration) -> Result<(), Error> {
         let (asked, in_time) = (Instant::now(), self.check_in_time());
         let request = ChangeInvisibleTime {

@@ -34,7 +34,8 @@ pub enum SeekTo {
 ///
 /// It reads either its share of the group's subscriptions or the queues given to
 /// [`assign`](Self::assign). Clones share one consumer, and each message goes to one of them. The
-/// stream is cancel safe, and ends when the consumer is not running.
+/// stream is cancel safe, and ends when the consumer is not running. Dropping the last clone starts a
+/// [`shutdown`](Self::shutdown) that nobody waits for.
 ///
 /// ```
 /// use liftmq::{PullConsumer, StartFrom};
