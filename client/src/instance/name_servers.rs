@@ -28,9 +28,12 @@ impl Instance {
     /// The name servers that were set, and those that the application's source last gave.
     pub async fn name_servers(&self) -> Result<Vec<String>> {
         if self.name_servers.discovered.lock().is_empty() {
-            let discovery = self.discover_name_servers().await;
+            let discovery = self.discover_name_servers();
             if self.settings.name_servers.is_empty() {
-                discovery?;
+                discovery.await?;
+            } else {
+                // A slower source is heard at the next refresh, or as soon as these do not answer.
+                let _ = tokio::time::timeout(GRACE, discovery).await;
             }
         }
         let mut all = [&self.settings.name_servers[..], &self.name_servers.discovered.lock()].concat();

@@ -23,6 +23,7 @@ behaviour!(
     a_stale_name_server_does_not_mislead_an_admin,
     host_names_are_resolved_afresh_and_no_others_are_contacted,
     a_source_or_a_resolver_that_panics_fails_only_its_look_up,
+    a_silent_source_does_not_hold_up_the_name_servers_that_are_set,
     a_hostile_route_is_an_error,
 );
 
@@ -219,6 +220,20 @@ async fn a_source_or_a_resolver_that_panics_fails_only_its_look_up(cluster: Clus
         producer.send(error.into_message()).await.unwrap();
         producer.shutdown().await.unwrap();
     }
+}
+
+async fn a_silent_source_does_not_hold_up_the_name_servers_that_are_set(cluster: Cluster) {
+    struct Silent;
+
+    impl NameServerSource for Silent {
+        fn name_servers(&self) -> Lookup<'_, String> {
+            Box::pin(std::future::pending())
+        }
+    }
+
+    let topic = cluster.topic(1).await;
+    let builder = cluster.producer().name_server_source(Arc::new(Silent)).request_timeout(10 * PATIENCE);
+    started(builder).await.send(Message::new(&topic, "x")).await.unwrap();
 }
 
 async fn a_hostile_route_is_an_error(cluster: Cluster) {
