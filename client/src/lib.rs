@@ -37,6 +37,7 @@
 //! | A send | The message unsent if it was still waiting for room, and otherwise on its way |
 //! | [`PullConsumer::receive`] | Every message for the next call |
 //! | [`PopConsumer::receive`] | No message lost: at worst, one comes again after its invisible time |
+//! | [`Popped::extend`] | A message that may come again, even if it is then acknowledged |
 //! | A call that only reads, or `flush` | Nothing changed |
 //! | Any other call, such as `subscribe`, `seek`, `commit`, `recall` or an [`Admin`]'s change | It done, partly done or not done. Repeat it to be sure |
 
@@ -56,29 +57,31 @@ mod health;
 mod instance;
 mod lifecycle;
 mod message;
-mod message_edit;
 mod message_id;
 mod name;
 mod observe;
+mod order_key;
 mod panic;
 mod producer;
 mod properties;
 mod queue;
 mod random;
+mod search;
 
 pub use admin::{Admin, AdminBuilder};
 pub use client::{Client, ClientBuilder};
 pub use consumer::{
     Allocator, ConsumerTuning, Filter, PopConsumer, PopConsumerBuilder, Popped, PullConsumer,
     PullConsumerBuilder, Pulled, PushConsumer, PushConsumerBuilder, Received, Reject, SeekTo, StartFrom,
-    allocate,
+    allocator,
 };
 pub use error::{BoxError, Error, ErrorKind};
 pub use event::Event;
 pub use health::Health;
 pub use lifecycle::State;
-pub use message::{Message, OrderKey};
+pub use message::Message;
 pub use observe::{Call, ConsumerStats, Hook, ProducerStats};
+pub use order_key::OrderKey;
 pub use producer::{
     Compression, DefaultProducer, Delivery, Outcome, ProducerBuilder, ProducerTuning, QueueSelector, Receipt,
     SendError, Transaction, Verdict, selector,

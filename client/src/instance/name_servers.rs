@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use liftmq_remoting::protocol::command::{BrokerData, Command, GetRoute, MASTER_ID, TopicRoute};
+use liftmq_remoting::protocol::command::{
+    BrokerData, Command, GetClusterInfo, GetRoute, MASTER_ID, TopicRoute,
+};
 use liftmq_remoting::transport::BoxFuture;
 use parking_lot::Mutex;
 
 use super::{Instance, merge};
 use crate::error::{Error, ErrorKind, Result};
+use crate::panic;
 
 /// How long the others get once one server has answered.
 const GRACE: Duration = Duration::from_millis(250);
@@ -26,9 +29,12 @@ impl Instance {
     /// The name servers that were set, and those that the application's source last gave.
     pub async fn name_servers(&self) -> Result<Vec<String>> {
         if self.name_servers.discovered.lock().is_empty() {
-            let discovery = self.discover_name_servers().await;
+            let discovery = self.discover_name_servers();
             if self.settings.name_servers.is_empty() {
-                discovery?;
+                discovery.await?;
+            } else {
+                // A slower source is heard at the next refresh, or as soon as these do not answer.
+                let _ = tokio::time::timeout(GRACE, discovery).await;
             }
         }
         let mut all = [&self.settings.name_servers[..], &self.name_servers.discovered.lock()].concat();
@@ -39,13 +45,15 @@ impl Instance {
 
     pub(super) async fn discover_name_servers(&self) -> Result<()> {
         let Some(source) = &self.settings.name_server_source else { return Ok(()) };
-        let failure = match tokio::time::timeout_at(self.request_deadline(), source.0.name_servers()).await {
-            Ok(Ok(found)) if !found.is_empty() => {
+        let asking = panic::contain_async(|| source.0.name_servers());
+        let failure = match tokio::time::timeout_at(self.request_deadline(), asking).await {
+            Ok(Ok(Ok(found))) if !found.is_empty() => {
                 *self.name_servers.discovered.lock() = found;
                 return Ok(());
             }
-            Ok(Ok(_)) => "it gave an empty list".to_owned(),
-            Ok(Err(error)) => error.to_string(),
+            Ok(Ok(Ok(_))) => "it gave an empty list".to_owned(),
+            Ok(Ok(Err(error))) => error.to_string(),
+            Ok(Err(panic)) => format!("it panicked: {panic}"),
             Err(_) => "it gave no answer in time".to_owned(),
         };
         Err(Error::new(ErrorKind::NoNameServer, format!("the name server source failed: {failure}")))
@@ -125,9 +133,23 @@ impl Instance {
             }
             _ => error.context(format_args!("cannot find the route of topic {topic}")),
         })?;
+        Ok(self.merged(answers.into_iter().map(|answer| answer.0)))
+    }
+
+    /// Every broker that any name server lists, by name.
+    pub async fn listed_brokers(&self) -> Result<Vec<BrokerData>> {
+        let answers = self.ask_name_servers(&GetClusterInfo {}).await?;
+        let lists = answers.into_iter().map(|info| TopicRoute {
+            broker_datas: info.0.broker_addr_table.into_values().collect(),
+            ..TopicRoute::default()
+        });
+        Ok(self.merged(lists).broker_datas)
+    }
+
+    fn merged(&self, answers: impl Iterator<Item = TopicRoute>) -> TopicRoute {
         let is_dead = |data: &BrokerData| {
             data.broker_addrs.get(&MASTER_ID).is_some_and(|master| self.is_failing(master))
         };
-        Ok(merge::merge(answers.into_iter().map(|answer| answer.0).collect(), is_dead))
+        merge::merge(answers.collect(), is_dead)
     }
 }

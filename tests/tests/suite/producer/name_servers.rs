@@ -3,9 +3,12 @@
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use liftmq::{Event, Lookup, Message, Resolver};
-use liftmq_remoting::protocol::command::{Command, GetRoute, Json, TopicRoute, Wire};
+use liftmq::{Admin, Event, Lookup, Message, NameServerSource, Resolver};
+use liftmq_remoting::protocol::command::{
+    ClusterInfo, Command, GetClusterInfo, GetRoute, Json, TopicRoute, Wire,
+};
 use liftmq_remoting::protocol::{Frame, code};
 use parking_lot::Mutex;
 
@@ -17,7 +20,10 @@ behaviour!(
     the_last_good_route_survives_the_name_servers,
     a_name_server_that_knows_too_little_takes_no_broker_away,
     a_stale_name_server_does_not_keep_a_moved_broker_lost,
+    a_stale_name_server_does_not_mislead_an_admin,
     host_names_are_resolved_afresh_and_no_others_are_contacted,
+    a_source_or_a_resolver_that_panics_fails_only_its_look_up,
+    a_silent_source_does_not_hold_up_the_name_servers_that_are_set,
     a_hostile_route_is_an_error,
 );
 
@@ -117,6 +123,26 @@ async fn a_stale_name_server_does_not_keep_a_moved_broker_lost(cluster: Cluster)
     }
 }
 
+async fn a_stale_name_server_does_not_mislead_an_admin(cluster: Cluster) {
+    let net = cluster.interpose().await;
+    let (servers, former_place) = ([(); 3].map(|()| net.extra_name_server()), net.extra_name_server());
+    former_place.refuse().await;
+    let builder = Admin::builder().name_server(servers.each_ref().map(Server::address).join(";"));
+    let admin = builder.request_timeout(PATIENCE).build().unwrap();
+    admin.start().await.unwrap();
+    for stale in &servers {
+        let address = former_place.address();
+        let rule = stale.on([GetClusterInfo::CODE]).edit_reply(move |_, reply| {
+            let mut info = Json::<ClusterInfo>::read(reply).unwrap();
+            info.0.broker_addr_table.get_mut(BROKER_A).unwrap().broker_addrs = [(0, address.clone())].into();
+            info.write(reply);
+        });
+        // On a starved machine, the sound ones may miss the grace.
+        eventually("every broker answers", async || admin.groups().await.unwrap().missing.is_empty()).await;
+        rule.lift();
+    }
+}
+
 /// Knows some names, lets IP addresses through, and notes every question.
 #[derive(Default)]
 struct Hosts {
@@ -153,6 +179,61 @@ async fn host_names_are_resolved_afresh_and_no_others_are_contacted(cluster: Clu
     asked.sort();
     asked.dedup();
     assert_eq!(asked, [&net.broker(BROKER_A).address(), "ns-1.test:1", "ns-2.test:2"]);
+}
+
+/// Finds one name server, once it is mended.
+struct Buggy {
+    name_server: String,
+    is_mended: AtomicBool,
+}
+
+impl NameServerSource for Buggy {
+    fn name_servers(&self) -> Lookup<'_, String> {
+        assert!(self.is_mended.load(Ordering::Relaxed), "a bug in the look-up");
+        Box::pin(async { Ok(vec![self.name_server.clone()]) })
+    }
+}
+
+impl Resolver for Buggy {
+    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> Lookup<'a, SocketAddr> {
+        Box::pin(async move {
+            assert!(self.is_mended.load(Ordering::Relaxed), "a bug in the look-up");
+            Ok(Vec::from_iter(format!("{host}:{port}").parse().ok()))
+        })
+    }
+}
+
+async fn a_source_or_a_resolver_that_panics_fails_only_its_look_up(cluster: Cluster) {
+    let (topic, net) = (cluster.topic(1).await, cluster.interpose().await);
+    let buggy = Arc::new(Buggy { name_server: net.address(), is_mended: AtomicBool::new(false) });
+    let with_source = DefaultProducer::builder(cluster.group()).name_server_source(buggy.clone());
+    for builder in [with_source, net.producer().resolver(buggy.clone())] {
+        buggy.is_mended.store(false, Ordering::Relaxed);
+        let producer = started(builder.timeout(PATIENCE).request_timeout(PATIENCE)).await;
+        let error = assert_failed(
+            producer.send(Message::new(&topic, "x")).await,
+            ErrorKind::NoNameServer,
+            Outcome::NotStored,
+        );
+        assert_mentions(&error, &["panicked", "a bug in the look-up"]);
+        buggy.is_mended.store(true, Ordering::Relaxed);
+        producer.send(error.into_message()).await.unwrap();
+        producer.shutdown().await.unwrap();
+    }
+}
+
+async fn a_silent_source_does_not_hold_up_the_name_servers_that_are_set(cluster: Cluster) {
+    struct Silent;
+
+    impl NameServerSource for Silent {
+        fn name_servers(&self) -> Lookup<'_, String> {
+            Box::pin(std::future::pending())
+        }
+    }
+
+    let topic = cluster.topic(1).await;
+    let builder = cluster.producer().name_server_source(Arc::new(Silent)).request_timeout(10 * PATIENCE);
+    started(builder).await.send(Message::new(&topic, "x")).await.unwrap();
 }
 
 async fn a_hostile_route_is_an_error(cluster: Cluster) {

@@ -7,6 +7,7 @@ use liftmq::{
 };
 use liftmq_remoting::protocol::code;
 use liftmq_remoting::protocol::command::{Command, GetRoute, SendMessage};
+use liftmq_tests::consuming::{Launch, Stage};
 use liftmq_tests::inbox::*;
 use liftmq_tests::producing::*;
 use liftmq_tests::*;
@@ -19,7 +20,12 @@ behaviour!(
     pulled_messages_pass_the_hooks,
     call_hooks_amend_veto_and_see_every_response,
 );
-behaviour!([mock, apache5] popped_messages_pass_the_hooks);
+behaviour!([mock, apache5]
+    popped_messages_pass_the_hooks,
+    every_end_of_a_popped_message_reaches_after_consume,
+    a_pop_handler_passes_the_hooks_once_a_delivery,
+    a_veto_in_an_ordered_pop_holds_back_what_follows,
+);
 
 const BRIEFLY: Duration = Duration::from_millis(50);
 
@@ -46,17 +52,18 @@ impl Log {
 struct Envelope(Log);
 
 impl Hook for Envelope {
-    fn before_send(&self, message: &mut Message) -> Result<(), BoxError> {
-        assert!(message.body() != "panic", "a bug in the hook");
-        if message.body() == "veto" {
+    fn before_send(&self, group: &str, message: &mut Message) -> Result<(), BoxError> {
+        message.set_property("sender", group);
+        assert!(message.body() != b"panic", "a bug in the hook");
+        if message.body() == b"veto" {
             return Err("not allowed".into());
         }
-        message.set_body([b"[", &message.body()[..], b"]"].concat());
+        message.set_body([b"[", message.body(), b"]"].concat());
         message.set_property("tenant", "acme");
         Ok(())
     }
 
-    fn after_send(&self, message: &Message, result: Result<&Receipt, &SendError>, _: Duration) {
+    fn after_send(&self, _: &str, message: &Message, result: Result<&Receipt, &SendError>, _: Duration) {
         let result = result.map(|receipt| Some(receipt.id()) == message.id()).map_err(SendError::kind);
         self.0.add(format!("{} {result:?}", String::from_utf8_lossy(message.body())));
     }
@@ -79,7 +86,7 @@ impl Hook for Envelope {
 struct Careless;
 
 impl Hook for Careless {
-    fn after_send(&self, _: &Message, _: Result<&Receipt, &SendError>, _: Duration) {
+    fn after_send(&self, _: &str, _: &Message, _: Result<&Receipt, &SendError>, _: Duration) {
         panic!("after a send");
     }
 
@@ -91,7 +98,8 @@ impl Hook for Careless {
 async fn send_hooks_amend_veto_and_see_every_end(cluster: Cluster) {
     let (topic, net, hook) =
         (cluster.topic(1).await, cluster.interpose().await, Arc::new(Envelope::default()));
-    let producer = started(net.producer().hook(hook.clone()).hook(Arc::new(Careless))).await;
+    let group = cluster.group();
+    let producer = started(patient(&group, &net.address()).hook(hook.clone()).hook(Arc::new(Careless))).await;
     for (body, cause) in [("veto", "not allowed"), ("panic", "a bug in the hook")] {
         let error = producer.send(Message::new(&topic, body)).await.unwrap_err();
         assert_eq!((error.kind(), error.outcome()), (ErrorKind::Vetoed, Outcome::NotStored));
@@ -99,7 +107,7 @@ async fn send_hooks_amend_veto_and_see_every_end(cluster: Cluster) {
     }
     net.on(SENDS).times(1).answer(code::MESSAGE_ILLEGAL);
     let given_back = producer.send(Message::new(&topic, "again")).await.unwrap_err().into_message();
-    assert_eq!((&given_back.body()[..], given_back.get_property("tenant")), (&b"again"[..], None));
+    assert_eq!((given_back.body(), given_back.get_property("tenant")), (&b"again"[..], None));
     let id = given_back.id().unwrap().to_owned();
     assert_eq!(producer.send(given_back).await.unwrap().id(), id);
     producer.send_oneway(Message::new(&topic, "oneway")).await.unwrap();
@@ -108,6 +116,7 @@ async fn send_hooks_amend_veto_and_see_every_end(cluster: Cluster) {
 
     let stored = cluster.stored(&topic).await;
     assert!(stored.iter().all(|record| record.property("tenant") == Some("acme")));
+    assert!(stored.iter().all(|record| record.property("sender") == Some(&*group)));
     let mut texts: Vec<_> = stored.iter().map(Stored::text).collect();
     texts.sort();
     assert_eq!(texts, ["[0]", "[1]", "[again]", "[oneway]"]);
@@ -179,6 +188,48 @@ async fn popped_messages_pass_the_hooks(cluster: Cluster) {
     assert_eq!(cluster.await_stored(&format!("%DLQ%{group}"), 1).await[0].text(), "[dead]");
     let stats = consumer.stats();
     assert_eq!((stats.fetched_messages(), stats.handled_messages(), stats.failed_deliveries()), (3, 1, 2));
+}
+
+async fn every_end_of_a_popped_message_reaches_after_consume(cluster: Cluster) {
+    let stage = Stage::with(&cluster, ["[acked]", "[dropped]", "[postponed]"]).await;
+    let (hook, an_hour) = (Arc::new(Envelope::default()), Duration::from_secs(3600));
+    let consumer = stage.pop().invisible_time(an_hour).hook(hook.clone()).started().await;
+    for ended in 0..3 {
+        let message =
+            eventually_some("a message comes", async || consumer.receive(1, PATIENCE).await.unwrap().pop())
+                .await;
+        assert_eq!(hook.0.0.lock().len(), ended, "a delivery lasts while its message is held");
+        match &*text(&message) {
+            "acked" => consumer.ack_all([message]).await.unwrap(),
+            "postponed" => message.postpone(an_hour).await.unwrap(),
+            _ => drop(message),
+        }
+    }
+    hook.0.await_lines(&["acked true", "dropped false", "postponed false"]).await;
+}
+
+async fn a_pop_handler_passes_the_hooks_once_a_delivery(cluster: Cluster) {
+    let (stage, hook) = (Stage::with(&cluster, ["[flaky]", "[veto]"]).await, Arc::new(Envelope::default()));
+    let consumer = stage.pop().hook(hook.clone()).handler(stage.seen.failing("flaky", 1)).started().await;
+    assert_eq!(stage.seen.await_sorted(3).await, ["veto", "flaky", "flaky"]);
+    consumer.shutdown().await.unwrap();
+    hook.0.await_lines(&["[veto] false", "flaky false", "flaky true", "veto true"]).await;
+}
+
+async fn a_veto_in_an_ordered_pop_holds_back_what_follows(cluster: Cluster) {
+    let stage = Stage::with(&cluster, ["[first]", "[veto]", "[last]"]).await;
+    cluster.await_stored(&stage.topic, 3).await;
+    let consumer = stage.pop().orderly().hook(Arc::new(Envelope::default())).started().await;
+    let mut handled = Vec::new();
+    eventually_eq("the count of handled messages", 3, async || {
+        for message in consumer.receive(8, BRIEFLY * 10).await.unwrap() {
+            handled.push(text(&message));
+            message.ack().await.unwrap();
+        }
+        handled.len()
+    })
+    .await;
+    assert_eq!(handled, ["first", "veto", "last"]);
 }
 
 #[derive(Default)]
