@@ -86,7 +86,9 @@ impl Http {
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         for pem in &settings.roots {
             if roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem).flatten()).0 == 0 {
-                return Err(Error::invalid("what was given to `extra_ca_certificate` holds no certificate in PEM"));
+                return Err(Error::invalid(
+                    "what was given to `extra_ca_certificate` holds no certificate in PEM",
+                ));
             }
         }
         let config = ClientConfig::builder_with_provider(provider())

@@ -162,6 +162,8 @@ impl Producer {
     #[inline(always)]
     fn prepare(&self, entry: &mut Entry, now: Instant) -> Result<(), Error> {
         let message = &mut entry.message;
+        // Before hooks keep a copy, which a failed send gives back.
+        let waited = message.options.as_mut().map(|options| std::mem::take(&mut options.waited));
         if self.observer.wants_messages() {
             self.observer.begin(message, now)?;
         }
@@ -171,13 +173,11 @@ impl Producer {
         {
             return Err(self.describe_flaw(message));
         }
-        let mut timeout = self.timeout_of(message);
-        if let Some(options) = &mut message.options {
-            if options.flaw.is_some() {
-                return Err(self.describe_flaw(message));
-            }
-            timeout = timeout.saturating_sub(std::mem::take(&mut options.waited));
+        if message.options.as_ref().is_some_and(|options| options.flaw.is_some()) {
+            return Err(self.describe_flaw(message));
         }
+        let timeout = self.timeout_of(message);
+        let timeout = waited.map_or(timeout, |waited| timeout.saturating_sub(waited));
         message.id.ensure(now);
         if body_len >= tuning.compression_threshold
             && let Some(codec) = tuning.codec

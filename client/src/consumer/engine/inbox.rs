@@ -3,11 +3,11 @@
 //! One lock guards it all, so that a worker finishes one message and takes the next in one step.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::Waker;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::task::AtomicWaker;
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
@@ -59,7 +59,8 @@ pub(in crate::consumer) struct Inbox {
     /// Wakes one worker at a time, each the next, so that a few messages do not wake them all.
     pub workers: Arc<Notify>,
     pub is_waking: bool,
-    streams: Vec<Waker>,
+    /// One for each handle that waits, and weak, so that those of dropped handles do not pile up.
+    streams: Vec<Weak<AtomicWaker>>,
     /// Counts the events after which claimed messages must not be started. It is read without the lock.
     pub interruptions: Arc<AtomicU64>,
 }
@@ -262,7 +263,7 @@ impl Inbox {
             self.workers.notify_one();
         }
         if !self.streams.is_empty() {
-            self.streams.drain(..).for_each(Waker::wake);
+            self.streams.drain(..).filter_map(|stream| stream.upgrade()).for_each(|stream| stream.wake());
         }
     }
 
@@ -272,10 +273,9 @@ impl Inbox {
     }
 
     /// Has `waker` woken when there may be a message. All streams are: one may have stopped polling.
-    pub fn register_stream(&mut self, waker: &Waker) {
-        if !self.streams.iter().any(|known| known.will_wake(waker)) {
-            self.streams.push(waker.clone());
-        }
+    pub fn register_stream(&mut self, waker: &Arc<AtomicWaker>) {
+        self.streams.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(waker));
+        self.streams.push(Arc::downgrade(waker));
     }
 
     /// Has the queue's owner woken when bytes are freed.

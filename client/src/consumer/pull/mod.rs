@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use std::time::SystemTime;
 
 use futures_core::Stream;
+use futures_util::task::AtomicWaker;
 pub use pulled::Pulled;
 use tokio::task::JoinSet;
 use tokio::time::Sleep;
@@ -66,6 +67,7 @@ pub struct PullConsumer {
     inner: Arc<Service<Engine>>,
     /// Runs while the rate limit holds the next message back.
     pace: Option<Pin<Box<Sleep>>>,
+    waker: Arc<AtomicWaker>,
 }
 
 queue_owner_service!(PullConsumer);
@@ -168,7 +170,7 @@ impl Stream for PullConsumer {
     type Item = Pulled;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Pulled>> {
-        let Self { inner, pace } = self.get_mut();
+        let Self { inner, pace, waker } = self.get_mut();
         let Some(engine) = inner.lifecycle.started() else { return Poll::Ready(None) };
         // A loop over a full inbox would otherwise starve the tasks that fetch and commit.
         let progress = ready!(tokio::task::coop::poll_proceed(cx));
@@ -185,11 +187,13 @@ impl Stream for PullConsumer {
                 }
                 Claim::Closed => return Poll::Ready(None),
                 Claim::Empty => {
-                    inbox.register_stream(cx.waker());
+                    waker.register(cx.waker());
+                    inbox.register_stream(waker);
                     return Poll::Pending;
                 }
                 Claim::NotBefore(due) => {
-                    inbox.register_stream(cx.waker());
+                    waker.register(cx.waker());
+                    inbox.register_stream(waker);
                     drop(inbox);
                     ready!(pace.insert(Box::pin(tokio::time::sleep_until(due))).as_mut().poll(cx));
                 }
@@ -200,7 +204,7 @@ impl Stream for PullConsumer {
 
 impl Clone for PullConsumer {
     fn clone(&self) -> Self {
-        Self { inner: self.inner.clone(), pace: None }
+        Self { inner: self.inner.clone(), pace: None, waker: Arc::default() }
     }
 }
 
@@ -224,6 +228,7 @@ impl PullConsumerBuilder {
         Ok(PullConsumer {
             inner: Service::new(self.options.checked(self.settings, self.listener)?),
             pace: None,
+            waker: Arc::default(),
         })
     }
 }

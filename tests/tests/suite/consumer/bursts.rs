@@ -51,7 +51,7 @@ async fn a_queue_is_fetched_only_a_little_ahead(cluster: Cluster) {
     let (stage, gate) = (Stage::with(&cluster, NOTHING).await, Gate::default());
     stage.flood(BROKER_A, 0, 0..2000).await;
     let consumer = stage.push().concurrency(1).handler(gate.before(|_| true)).started().await;
-    let fetched = || consumer.stats().fetched_messages;
+    let fetched = || consumer.stats().fetched_messages();
     eventually("512 are fetched", async || fetched() >= 512).await;
     stays("the last pull is the only one beyond them", SHORT, async || fetched() <= 513 + 256).await;
     gate.open();

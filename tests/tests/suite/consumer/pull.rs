@@ -13,6 +13,7 @@ behaviour!(
     assigned_queues_are_read_outside_the_group,
     every_kind_of_seek_lands_exactly,
     a_seek_voids_what_came_before,
+    a_clone_that_stops_waiting_leaves_its_task_free,
     assignment_changes_are_reported_and_shutdown_ends_the_stream,
 );
 
@@ -152,4 +153,19 @@ async fn assignment_changes_are_reported_and_shutdown_ends_the_stream(cluster: C
     let mut reader = consumer.clone();
     let (end, stopped) = tokio::join!(reader.receive(), consumer.shutdown());
     assert!(end.is_none() && stopped.is_ok());
+}
+
+async fn a_clone_that_stops_waiting_leaves_its_task_free(cluster: Cluster) {
+    struct Task;
+    impl std::task::Wake for Task {
+        fn wake(self: Arc<Self>) {}
+    }
+    let stage = Stage::with(&cluster, NOTHING).await;
+    let (consumer, task) = (stage.pull().started().await, Arc::new(Task));
+    {
+        let (mut clone, waker) = (consumer.clone(), task.clone().into());
+        let receiving = std::pin::pin!(clone.receive());
+        assert!(receiving.poll(&mut std::task::Context::from_waker(&waker)).is_pending());
+    }
+    assert_eq!(Arc::strong_count(&task), 1);
 }
