@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Delivery, History, Kind, Outcome, Sent};
 
-/// How late a result may be seen, on top of twice the longest time that its process went without CPU.
+/// How late a result may be seen, on top of twice the longest time that the machine gave it no CPU.
 const DEADLINE_SLACK: Duration = Duration::from_millis(500);
 
 /// A broken promise. Each names messages by their numbers.

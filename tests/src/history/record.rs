@@ -5,7 +5,7 @@
 //! got NUMBER QUEUE handled|failed AT
 //! issued COUNT     the producer has begun its last send
 //! rerouted         the ordered topic's queue list changed
-//! stalled MICROS   the producer's process got no CPU for this long
+//! stalled MICROS   the machine gave the producer no CPU for this long
 //! note TEXT
 //! ```
 

@@ -1,5 +1,7 @@
 //! What nodes send and how they handle it. `peers/java` has the same rules in `Workload.java`.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 /// Stands for the number of a message whose body is not one that was sent.
@@ -24,6 +26,8 @@ pub struct Workload {
     pub is_hurried: bool,
     pub forbids_duplicates: bool,
     pub style: Style,
+    /// A fault of liftmq's producer node: after this send, it blocks its runtime for this long.
+    pub blocks_after: Option<(u64, Duration)>,
 }
 
 /// Which of liftmq's consumers read.

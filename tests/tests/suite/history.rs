@@ -12,6 +12,7 @@ use rand::rngs::StdRng;
 use rand::seq::IteratorRandom;
 
 behaviour!([mock] within 240: seeded_faults_break_no_promise, damage_to_a_history_is_found, a_lying_broker_is_found);
+behaviour!([mock] within 240: a_client_that_blocks_its_runtime_is_not_excused);
 
 fn trial(seed: u64) -> Trial {
     Trial::on_mock(Program::Liftmq(env!("CARGO_BIN_EXE_reliability").into()), seed)
@@ -93,6 +94,10 @@ async fn damage_to_a_history_is_found(setup: Setup) {
         finds(&[Violation::Late { number, took: Duration::from_secs(600) }], &|history| {
             amend(history, number, &|sent| sent.ended = sent.began + 600_000_000);
         });
+        finds(&[], &|history| {
+            amend(history, number, &|sent| sent.ended = sent.began + 600_000_000);
+            history.longest_stall = Duration::from_secs(300);
+        });
         finds(&[Violation::Stalled(ordered)], &|history| {
             of_key.iter().for_each(|number| amend(history, *number, &|sent| sent.outcome = Outcome::Unknown));
         });
@@ -120,4 +125,18 @@ async fn a_lying_broker_is_found(setup: Setup) {
     let found = Trial { rounds, patience: Duration::from_secs(2), ..trial(0) }.run(setup).await.violations();
     assert!(found.iter().any(|violation| matches!(violation, Violation::Vanished(_))), "{found:?}");
     assert!(found.iter().any(|violation| matches!(violation, Violation::Phantom(_))), "{found:?}");
+}
+
+async fn a_client_that_blocks_its_runtime_is_not_excused(setup: Setup) {
+    let (number, blocked) = (2, Duration::from_secs(5));
+    let mut calm = Trial { rounds: Vec::new(), ..trial(0) };
+    (calm.workload.rate, calm.workload.blocks_after) = (40, Some((number, blocked)));
+    let mut history = calm.run(setup).await;
+    assert!(history.longest_stall < blocked.mul_f64(0.9), "it passed for {:?}", history.longest_stall);
+
+    // This machine may really have stalled meanwhile.
+    history.longest_stall = Duration::ZERO;
+    let found = history.violations();
+    let is_it = |found: &Violation| matches!(*found, Violation::Late { number: late, .. } if late == number);
+    assert!(found.iter().any(is_it), "{found:?}");
 }

@@ -2,8 +2,10 @@
 
 mod consumer;
 mod node;
+mod output;
 mod producer;
 mod soak;
+mod stalls;
 
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -96,7 +98,7 @@ fn apache(client: &str, trial: impl FnOnce(Program) -> Trial) -> bool {
         let history = trial(program).run(setup).await;
         let (figures, violations) = (history.figures(), history.violations());
         print_outages(&history, &figures);
-        println!("{client}: {figures}\nthe producer's longest stall: {:.2?}", history.longest_stall);
+        println!("{client}: {figures}\nthe machine's longest stall: {:.2?}", history.longest_stall);
         println!("{} violations {:?}", violations.len(), &violations[..violations.len().min(20)]);
         is_sound = violations.is_empty();
         history.notes.iter().filter(|_| !is_sound).for_each(|note| println!("{note}"));

@@ -7,9 +7,14 @@ use liftmq_tests::history::workload::Workload;
 use serde::Deserialize;
 use tokio::sync::mpsc;
 
+use crate::output;
+
+/// Runs `work` on the calling thread alone.
 pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    runtime.expect("there is a runtime").block_on(work)
+    let result = runtime.expect("there is a runtime").block_on(work);
+    output::flush();
+    result
 }
 
 /// The workload on the first line of input, and the lines after it.
@@ -28,7 +33,7 @@ pub async fn input() -> (Workload, mpsc::UnboundedReceiver<String>) {
 }
 
 pub fn note(what: impl std::fmt::Display) {
-    println!("note {} {} {}", now(), std::process::id(), what.to_string().replace('\n', " "));
+    output::line(format!("note {} {} {}", now(), std::process::id(), what.to_string().replace('\n', " ")));
 }
 
 pub const HURRY: Duration = Duration::from_millis(500);

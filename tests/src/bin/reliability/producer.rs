@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::node::{self, connected, note, started};
+use crate::{output, stalls};
 
 const TICK: Duration = Duration::from_millis(20);
 
@@ -21,19 +22,22 @@ pub async fn run() -> bool {
     let (workload, mut input) = node::input().await;
     let decisions = Decisions::default();
     let producer = started!(builder(&workload, decisions.clone()));
-    tokio::spawn(report_stalls());
-    println!("ready");
+    std::thread::spawn(stalls::report);
+    output::line("ready".into());
 
     let (start, mut number) = (Instant::now(), 0);
     while input.is_empty() && !input.is_closed() {
         let due = start.elapsed().as_millis() as u64 * workload.rate / 1000;
         while number < due {
             send(&producer, &workload, &decisions, number).await;
+            if let Some((_, time)) = workload.blocks_after.filter(|(after, _)| *after == number) {
+                std::thread::sleep(time);
+            }
             number += 1;
         }
         sleep(TICK).await;
     }
-    println!("issued {number}");
+    output::line(format!("issued {number}"));
     // Brokers may still ask about transactions.
     while input.recv().await.is_some() {}
     producer.shutdown().await.unwrap_or_else(note);
@@ -56,7 +60,7 @@ fn builder(workload: &Workload, decisions: Decisions) -> liftmq::ProducerBuilder
         })
         .on_event(move |event| {
             if matches!(&event, Event::RouteChanged { topic, .. } if *topic == ordered_topic) {
-                println!("rerouted");
+                output::line("rerouted".into());
             }
             note(event);
         })
@@ -100,19 +104,5 @@ fn report(number: u64, kind: &str, began: u64, error: Option<&SendError>) {
         Some(Outcome::NotStored) => "not_stored",
         Some(_) => "unknown",
     };
-    println!("sent {number} {kind} {outcome} {began} {}", now());
-}
-
-/// No result can be on time while the runtime gets no CPU.
-async fn report_stalls() {
-    let mut longest = Duration::ZERO;
-    loop {
-        let asleep = Instant::now();
-        sleep(TICK).await;
-        let stall = asleep.elapsed() - TICK;
-        if stall > longest {
-            longest = stall;
-            println!("stalled {}", stall.as_micros());
-        }
-    }
+    output::line(format!("sent {number} {kind} {outcome} {began} {}", now()));
 }
