@@ -5,6 +5,7 @@ use std::sync::Arc;
 use liftmq::{DefaultProducer, Message, PushConsumer, PushConsumerBuilder, Received, StartFrom};
 use parking_lot::Mutex;
 
+pub use crate::consuming::text;
 use crate::{Cluster, PATIENCE, eventually};
 
 /// A running push consumer that keeps every delivery. It fails the first delivery of a message
@@ -92,8 +93,4 @@ impl Inbox {
         texts.sort();
         texts
     }
-}
-
-pub fn text(message: &Received) -> String {
-    String::from_utf8_lossy(message.body()).into_owned()
 }

@@ -36,7 +36,7 @@ pub struct Interposer {
 #[derive(Default)]
 struct Shared {
     brokers: Mutex<BTreeMap<(String, i64), Server>>,
-    hidden: Mutex<BTreeSet<(String, Option<i64>)>>,
+    hidden: Mutex<BTreeSet<String>>,
     rules: Mutex<Vec<Rule>>,
     log: Mutex<log::Log>,
     closed: CancellationToken,
@@ -118,16 +118,11 @@ impl Interposer {
 
     /// Takes a broker out of routes and cluster information. Its port stays open.
     pub fn hide(&self, broker: &str) {
-        self.shared.hidden.lock().insert((broker.into(), None));
-    }
-
-    /// Takes only the master's address out.
-    pub fn hide_master(&self, broker: &str) {
-        self.shared.hidden.lock().insert((broker.into(), Some(MASTER_ID)));
+        self.shared.hidden.lock().insert(broker.into());
     }
 
     pub fn reveal(&self, broker: &str) {
-        self.shared.hidden.lock().retain(|(hidden, _)| hidden != broker);
+        self.shared.hidden.lock().remove(broker);
     }
 
     /// Starts a rule for these request codes on every server. No codes means all.

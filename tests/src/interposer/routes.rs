@@ -15,14 +15,13 @@ pub(super) fn rewrite(shared: &Arc<Shared>, request_code: i32, reply: &mut Frame
     }
     let mut body: Value = fastjson::from_slice(&reply.body).expect("the name server's reply decodes");
     let hidden = shared.hidden.lock().clone();
-    let is_shown = |name: &Value| !hidden.contains(&(name.as_str().unwrap_or_default().to_owned(), None));
+    let is_shown = |name: &Value| !hidden.contains(name.as_str().unwrap_or_default());
     let keep_and_redirect = |broker: &mut Value| {
         let name = broker["brokerName"].as_str().unwrap_or_default().to_owned();
-        broker["brokerAddrs"].as_object_mut().expect("a broker has addresses").retain(|id, address| {
+        for (id, address) in broker["brokerAddrs"].as_object_mut().expect("a broker has addresses") {
             let id = id.parse().expect("a broker's id is a number");
             *address = shared.front(&name, id, address.as_str().expect("it is text")).address().into();
-            !hidden.contains(&(name.clone(), Some(id)))
-        });
+        }
         is_shown(&broker["brokerName"])
     };
 
