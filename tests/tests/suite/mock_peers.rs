@@ -11,6 +11,13 @@ use serde_json::{Value, json};
 behaviour!([apache] within 240: java_works_against_the_mock, go_works_against_the_mock);
 behaviour!([apache5] within 300: mqadmin_works_against_the_mock);
 
+/// A starved JVM can miss its 1 s for a lock. The client would then close the connection, be out of its
+/// group until the next heartbeat, and rebalance only every 20 s: together, more than a wait may take.
+const FOR_A_BUSY_MACHINE: [&str; 2] = [
+    "-Dcom.rocketmq.remoting.client.closeSocketIfTimeout=false",
+    "-Drocketmq.client.rebalance.waitInterval=2000",
+];
+
 async fn mock() -> Cluster {
     Cluster::prepare(Target::Mock, "peers").await
 }
@@ -23,7 +30,7 @@ fn sorted_texts(messages: &[PeerMessage]) -> Vec<&str> {
 
 async fn java_works_against_the_mock(apache: Cluster) {
     let cluster = mock().await;
-    let java = apache.java_with(cluster.name_server(), &[]);
+    let java = apache.java_with(cluster.name_server(), &FOR_A_BUSY_MACHINE);
     let producer = java.producer(json!({ "check": "unknown", "trace": true })).await;
     sends_and_consumes(&cluster, &java, &producer).await;
     tokio::join!(
@@ -128,7 +135,11 @@ async fn transactions(cluster: &Cluster, producer: &PeerProducer) {
         delivered,
     )
     .await;
-    assert!(producer.checked().iter().any(|half| half.text() == "unknown" && half.topic == topic));
+    // The peer's report comes through a pipe, which its answer to the broker can overtake.
+    eventually("the peer reports the check", async || {
+        producer.checked().iter().any(|half| half.text() == "unknown" && half.topic == topic)
+    })
+    .await;
 }
 
 async fn request_reply(cluster: &Cluster, java: &Peer, producer: &PeerProducer) {

@@ -20,16 +20,17 @@ final class LitePull {
         client.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         client.setAutoCommit(false);
         String topic = command.string("topic");
-        if (!command.has("assign")) {
+        MessageQueue queue = command.has("assign") ? Messages.parseQueue(topic, command.object("assign")) : null;
+        if (queue == null) {
             client.subscribe(topic, "*");
+        } else {
+            // Paused before any pull task exists: one that is under way can swallow the seek.
+            client.assign(List.of(queue));
+            client.pause(List.of(queue));
         }
         client.start();
         try {
-            if (command.has("assign")) {
-                MessageQueue queue = Messages.parseQueue(topic, command.object("assign"));
-                // Paused, so that nothing is fetched from before the seek.
-                client.assign(List.of(queue));
-                client.pause(List.of(queue));
+            if (queue != null) {
                 client.seek(queue, command.longInteger("seek"));
                 client.resume(List.of(queue));
             }
