@@ -33,7 +33,6 @@ type startConsumerCommand struct {
 	Strategy          string `json:"strategy"`
 	MaxReconsumeTimes *int32 `json:"max_reconsume_times"`
 	FailFirst         int32  `json:"fail_first"`
-	HandleMillis      int    `json:"handle_ms"`
 }
 
 type pushConsumer struct {
@@ -96,7 +95,6 @@ func (c startConsumerCommand) handle(out *output, message *primitive.MessageExt)
 	event["failed"] = failed
 	event["received_at_ms"] = time.Now().UnixMilli()
 	out.write(event)
-	time.Sleep(time.Duration(c.HandleMillis) * time.Millisecond)
 	switch {
 	case !failed:
 		return consumer.ConsumeSuccess
@@ -115,7 +113,7 @@ func (p *peer) startConsumer(c startConsumerCommand) (any, error) {
 	if err != nil {
 		return nil, err
 	}
-	instance := c.instance()
+	instance := newInstance()
 	client, err := consumer.NewPushConsumer(
 		append(options, consumer.WithNsResolver(p.resolver()), consumer.WithInstance(instance))...)
 	if err != nil {

@@ -33,16 +33,12 @@ type header struct {
 type clientOptions struct {
 	Group     string `json:"group"`
 	Namespace string `json:"namespace"`
-	Instance  string `json:"instance"`
 	AccessKey string `json:"access_key"`
 	SecretKey string `json:"secret_key"`
 }
 
-// instance is unique by default, so that each client has its own connections.
-func (o clientOptions) instance() string {
-	if o.Instance != "" {
-		return o.Instance
-	}
+// newInstance is unique, so that each client has its own connections.
+func newInstance() string {
 	return fmt.Sprintf("%d#%d", os.Getpid(), time.Now().UnixNano())
 }
 

@@ -68,7 +68,7 @@ func (p *peer) startProducer(c startProducerCommand) (any, error) {
 	if c.Group == "" {
 		c.Group = c.Producer
 	}
-	instance := c.instance()
+	instance := newInstance()
 	client, err := rocketmq.NewProducer(
 		producer.WithNsResolver(p.resolver()),
 		producer.WithGroupName(c.Group),

@@ -17,13 +17,12 @@ final class ClientOptions {
                 new SessionCredentials(options.string("access_key"), options.string("secret_key")));
     }
 
-    static void apply(ClientConfig client, String nameServer, Fields options) {
+    static void apply(ClientConfig client, String nameServer) {
         client.setNamesrvAddr(nameServer);
-        // Unique by default, so that each client has its own connections, as if in its own process.
-        client.setInstanceName(options.string("instance", ProcessHandle.current().pid() + "#" + System.nanoTime()));
-        client.setClientIP(options.string("client_ip", "127.0.0.1"));
+        // Unique, so that each client has its own connections, as if in its own process.
+        client.setInstanceName(ProcessHandle.current().pid() + "#" + System.nanoTime());
+        client.setClientIP("127.0.0.1");
         // Apache's 3 s for a route is too short for a cold JVM on a busy machine.
         client.setMqClientApiTimeout(30_000);
-        client.setPollNameServerInterval(options.integer("route_refresh_ms", client.getPollNameServerInterval()));
     }
 }

@@ -31,7 +31,7 @@ final class Consumer {
                 Allocation.strategy(options),
                 options.flag("trace"),
                 null);
-        ClientOptions.apply(client, nameServer, options);
+        ClientOptions.apply(client, nameServer);
         configure(options);
         handler = new Handler(nameServer, options);
         try {
@@ -62,7 +62,7 @@ final class Consumer {
             default -> throw new IllegalArgumentException("unknown start position " + from);
         });
         client.setMaxReconsumeTimes(options.integer("max_reconsume_times", client.getMaxReconsumeTimes()));
-        client.setConsumeThreadMin(options.integer("threads", 4));
+        client.setConsumeThreadMin(4);
         client.setConsumeThreadMax(client.getConsumeThreadMin());
         // Lets running handlers finish, so that the last commit covers what was reported.
         client.setAwaitTerminationMillisWhenShutdown(5_000);

@@ -14,13 +14,11 @@ import org.apache.rocketmq.common.message.MessageQueue;
 final class Handler {
     private final String consumer;
     private final int failFirst;
-    private final int handleMillis;
     private final Replier replier;
 
     Handler(String nameServer, Fields options) throws MQClientException {
         consumer = options.string("consumer");
         failFirst = options.integer("fail_first", 0);
-        handleMillis = options.integer("handle_ms", 0);
         replier = options.has("reply_prefix") ? new Replier(nameServer, options) : null;
     }
 
@@ -48,12 +46,6 @@ final class Handler {
                 .fluentPut("received_at_ms", System.currentTimeMillis())
                 .fluentPutAll(Messages.describeStored(message))
                 .fluentPut("broker", queue.getBrokerName()));
-        try {
-            Thread.sleep(handleMillis);
-        } catch (InterruptedException e) {
-            Thread.currentThread().interrupt();
-            return false;
-        }
         if (!failed && replier != null) {
             replier.answer(message);
         }

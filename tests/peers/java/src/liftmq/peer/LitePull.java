@@ -16,7 +16,7 @@ final class LitePull {
     @SuppressWarnings("deprecation") // 5.x renames commitSync.
     static List<JSONObject> poll(String nameServer, Fields command) throws Exception {
         DefaultLitePullConsumer client = new DefaultLitePullConsumer(command.string("group"));
-        ClientOptions.apply(client, nameServer, command);
+        ClientOptions.apply(client, nameServer);
         client.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         client.setAutoCommit(false);
         String topic = command.string("topic");

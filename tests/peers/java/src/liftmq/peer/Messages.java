@@ -34,12 +34,6 @@ final class Messages {
         if (fields.has("delay_level")) {
             message.setDelayTimeLevel(fields.integer("delay_level"));
         }
-        if (fields.has("deliver_after_ms")) {
-            Compat.deliverAfter(message, fields.longInteger("deliver_after_ms"));
-        }
-        if (fields.has("deliver_at_ms")) {
-            Compat.deliverAt(message, fields.longInteger("deliver_at_ms"));
-        }
         return message;
     }
 

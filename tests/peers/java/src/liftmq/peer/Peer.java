@@ -69,11 +69,6 @@ public final class Peer {
                 consumers.remove(command).stop();
                 yield true;
             }
-            case "create_topic" -> {
-                Compat.createTopic(
-                        producers.get(command).client(), command.string("topic"), command.integer("queues"));
-                yield true;
-            }
             case "send" -> Sends.send(producers.get(command).client(), command);
             case "hash_select" -> Sends.hashSelect(producers.get(command).client(), command);
             case "request" -> producers.get(command).request(command);

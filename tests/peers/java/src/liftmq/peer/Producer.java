@@ -24,10 +24,9 @@ final class Producer {
                 ClientOptions.signer(options),
                 options.flag("trace"),
                 null);
-        ClientOptions.apply(client, nameServer, options);
+        ClientOptions.apply(client, nameServer);
         // Apache's 3 s is too short for a cold JVM on a busy machine.
         client.setSendMsgTimeout(options.integer("timeout_ms", 45_000));
-        client.setRetryTimesWhenSendFailed(options.integer("retries", client.getRetryTimesWhenSendFailed()));
         client.addRetryResponseCode(SYSTEM_BUSY);
         client.setTransactionListener(new Transactions(name, Transactions.state(options.string("check", "unknown"))));
         client.start();

@@ -19,7 +19,7 @@ final class Replier {
         prefix = options.string("reply_prefix").getBytes(UTF_8);
         // No namespace: the reply topic belongs to the cluster.
         producer = new DefaultMQProducer("replier-" + consumer, ClientOptions.signer(options));
-        ClientOptions.apply(producer, nameServer, options);
+        ClientOptions.apply(producer, nameServer);
         producer.setSendMsgTimeout(10_000);
         producer.start();
     }

@@ -18,13 +18,11 @@ import org.apache.rocketmq.common.message.MessageQueue;
 @SuppressWarnings("deprecation") // 5.x deprecates namespace v1.
 final class Sends {
     private static final MessageQueueSelector BY_HASH = new SelectMessageQueueByHash();
-    private static final int APACHE_COMPRESSION_THRESHOLD = 4096;
 
     private Sends() {}
 
     static List<JSONObject> send(DefaultMQProducer client, Fields command) throws Exception {
         Compat.setCodec(client, CompressionType.valueOf(command.string("codec", "zlib").toUpperCase(Locale.ROOT)));
-        client.setCompressMsgBodyOverHowmuch(command.integer("compress_from", APACHE_COMPRESSION_THRESHOLD));
         if (command.flag("batch")) {
             return sendBatch(client, command);
         }

@@ -17,9 +17,8 @@ final class Traces {
 
     static List<JSONObject> read(Producer producer, Fields command) throws Exception {
         String id = command.string("msg_id");
-        String topic = command.string("trace_topic", TopicValidator.RMQ_SYS_TRACE_TOPIC);
         List<JSONObject> records = new ArrayList<>();
-        for (MessageExt carrier : Queries.find(producer, topic, id)) {
+        for (MessageExt carrier : Queries.find(producer, TopicValidator.RMQ_SYS_TRACE_TOPIC, id)) {
             String text = new String(carrier.getBody(), UTF_8);
             for (TraceContext context : TraceDataEncoder.decoderFromTraceDataString(text)) {
                 // One trace message carries the records of many messages.

@@ -2,25 +2,19 @@ package liftmq.peer;
 
 import java.lang.reflect.Field;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
-import org.apache.rocketmq.client.exception.MQClientException;
 import org.apache.rocketmq.client.impl.producer.DefaultMQProducerImpl;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.common.compression.CompressionType;
 import org.apache.rocketmq.common.compression.CompressorFactory;
-import org.apache.rocketmq.common.message.Message;
 import org.apache.rocketmq.common.protocol.heartbeat.MessageModel;
 
 /** The 4.9 form of the calls that differ between client versions. */
-@SuppressWarnings("deprecation") // 4.9 has no other way to the codec or to topic creation.
+@SuppressWarnings("deprecation") // 4.9 has no other way to the codec.
 final class Compat {
     private Compat() {}
 
     static void broadcast(DefaultMQPushConsumer consumer) {
         consumer.setMessageModel(MessageModel.BROADCASTING);
-    }
-
-    static void createTopic(DefaultMQProducer producer, String topic, int queues) throws MQClientException {
-        producer.createTopic(producer.getCreateTopicKey(), topic, queues);
     }
 
     static void setCodec(DefaultMQProducer producer, CompressionType codec) throws ReflectiveOperationException {
@@ -30,13 +24,5 @@ final class Compat {
         Field compressor = DefaultMQProducerImpl.class.getDeclaredField("compressor");
         compressor.setAccessible(true);
         compressor.set(implementation, CompressorFactory.getCompressor(codec));
-    }
-
-    static void deliverAfter(Message message, long millis) {
-        throw new UnsupportedOperationException("the 4.9 client has no timers");
-    }
-
-    static void deliverAt(Message message, long epochMillis) {
-        throw new UnsupportedOperationException("the 4.9 client has no timers");
     }
 }
