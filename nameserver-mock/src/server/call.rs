@@ -58,6 +58,7 @@ pub(crate) fn json_reply(body: &serde_json::Value) -> Frame {
 /// What faults have in store for one connection.
 pub(super) struct Link {
     pub conditions: Arc<Conditions>,
+    /// The next write loses its last byte, so no frame may queue behind the reply that is to be cut.
     pub cut: AtomicBool,
     pub bytes_to_split: AtomicUsize,
     client: SocketAddr,
@@ -115,8 +116,12 @@ impl Peer {
         stamp(&mut request.header);
         request.header.mark_oneway();
         let effect = self.observe(&request);
-        let connection = self.connection.clone();
-        let send = move || connection.oneway(request, Instant::now() + CLIENT_TIMEOUT);
+        let peer = self.clone();
+        let send = move || {
+            if !peer.link.cut.load(Relaxed) {
+                peer.connection.oneway(request, Instant::now() + CLIENT_TIMEOUT);
+            }
+        };
         match effect {
             Some(Effect::Lose) => {}
             Some(Effect::Disconnect) => self.connection.close(),
@@ -132,14 +137,16 @@ impl Peer {
     }
 
     fn write(&self, opaque: i32, response: Frame) {
-        self.connection.respond(opaque, response);
-        self.release_held_reply(|_| true);
+        if !self.link.cut.load(Relaxed) {
+            self.connection.respond(opaque, response);
+            self.release_held_reply(|_| true);
+        }
     }
 
     fn release_held_reply(&self, wanted: impl FnOnce(i32) -> bool) {
         let held = self.link.held_reply.lock().take_if(|(opaque, _)| wanted(*opaque));
         if let Some((opaque, response)) = held {
-            self.connection.respond(opaque, response);
+            self.write(opaque, response);
         }
     }
 }
@@ -203,7 +210,8 @@ impl Call {
             }
             Some(ReplyFault::Code(_)) => {}
             Some(ReplyFault::Lose) => return,
-            Some(ReplyFault::Cut) => link.cut.store(true, Relaxed),
+            Some(ReplyFault::Cut) if link.cut.swap(true, Relaxed) => return,
+            Some(ReplyFault::Cut) => return peer.connection.respond(opaque, response),
             Some(ReplyFault::Split) => link.bytes_to_split.store(SPLIT_BYTES, Relaxed),
             Some(ReplyFault::Delay(delay)) => {
                 let late = peer.clone();

@@ -105,6 +105,15 @@ async fn a_split_reply_arrives_whole_and_a_cut_one_does_not() {
 }
 
 #[tokio::test]
+async fn the_reply_that_is_cut_is_the_one_that_met_the_fault() {
+    let (cluster, _) = start(MockCluster::builder()).await;
+    cluster.broker("broker-a").inject(Fault::cut_reply().times(1));
+    let (mut socket, mut rest) = (pipeline(&cluster, 3).await, Vec::new());
+    let promised = socket.read_u32().await.unwrap() as usize;
+    assert_eq!(socket.read_to_end(&mut rest).await.unwrap(), promised - 1);
+}
+
+#[tokio::test]
 async fn a_rebalance_notice_is_lost_only_to_a_fault_that_names_it() {
     let (cluster, other) = start(MockCluster::builder()).await;
     let (broker, notices) = (cluster.broker("broker-a"), Counter::default());
