@@ -54,6 +54,8 @@ pub(crate) struct Server {
 #[derive(Default)]
 struct State {
     port: u16,
+    /// Counts its starts.
+    life: u64,
     /// Held here rather than by the accepting task, so that `stop` closes it before returning.
     listener: Option<TcpListener>,
     /// Keeps a stopped server's port from being handed to another test.
@@ -82,7 +84,13 @@ impl Server {
     }
 
     pub fn is_running(&self) -> bool {
-        self.state.lock().listener.is_some()
+        self.life().is_some()
+    }
+
+    /// Different after each restart, and `None` while it is stopped.
+    fn life(&self) -> Option<u64> {
+        let state = self.state.lock();
+        state.listener.is_some().then_some(state.life)
     }
 
     pub fn connection_count(&self) -> usize {
@@ -119,6 +127,7 @@ impl Server {
         })?;
         state.port = listener.local_addr()?.port();
         (state.listener, state.reservation) = (Some(listener), None);
+        state.life += 1;
         gate.open();
         if let Service::Broker(broker, role) = &self.service {
             broker.lock().started(*role, SocketAddr::new(shared.settings.advertised_ip(), state.port));

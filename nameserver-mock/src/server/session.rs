@@ -33,9 +33,9 @@ impl Handler for Session {
                 self.server.handle(call, frame);
             }
             Some(Effect::Delay(delay)) => {
-                let server = self.server.clone();
+                let (server, life) = (self.server.clone(), self.server.life());
                 call.peer.clone().after(delay, move || {
-                    if server.is_running() {
+                    if life.is_some() && server.life() == life {
                         server.handle(call, frame);
                     }
                 });

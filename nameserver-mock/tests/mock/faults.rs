@@ -60,6 +60,23 @@ async fn latency_delays_the_work_and_a_late_reply_only_the_answer() {
     }
 }
 
+#[tokio::test]
+async fn a_delayed_request_dies_with_its_server() {
+    let (cluster, client) = start(MockCluster::builder()).await;
+    let (broker, delay) = (cluster.broker("broker-a"), Duration::from_secs(3600));
+    broker.inject(Fault::latency(delay).on(RequestKind::Send));
+    client.0.oneway(message("before", &[]).to_request(), Instant::now() + PATIENCE);
+    client.call(pull_from(0)).await.unwrap();
+    broker.restart().unwrap();
+    let client = Client::of(&broker);
+    client.0.oneway(message("after", &[]).to_request(), Instant::now() + PATIENCE);
+    client.call(pull_from(0)).await.unwrap();
+
+    tokio::time::pause();
+    tokio::time::sleep(2 * delay).await;
+    assert_eq!(stored(&cluster, TOPIC), ["after"]);
+}
+
 /// Writes sends numbered from 0 in one piece.
 async fn pipeline(cluster: &MockCluster, count: i32) -> TcpStream {
     let mut bytes = Vec::new();
