@@ -31,7 +31,8 @@ impl State {
         if let Some(group) = self.groups.get(name) {
             return Ok(*group);
         }
-        let may_create = self.shared.settings.auto_create_groups || name.starts_with("CID_RMQ_SYS_");
+        let is_built_in = name == names::TOOLS_GROUP || name.starts_with("CID_RMQ_SYS_");
+        let may_create = self.shared.settings.auto_create_groups || is_built_in;
         if may_create && self.set_group(name, DEFAULT).is_ok() { Ok(DEFAULT) } else { Err(no_group(name)) }
     }
 

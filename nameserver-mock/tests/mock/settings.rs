@@ -90,6 +90,7 @@ async fn auto_creation_and_sql_can_be_turned_off() {
         SendMessage { topic: "new".into(), default_topic, default_queue_count: 4, ..message("a", &[]) };
     assert_eq!(code(client.call(send).await), rc::TOPIC_NOT_EXIST);
     assert_eq!(code(client.call(pull_from(0)).await), rc::GROUP_NOT_EXIST);
+    client.call(Pull { group: names::TOOLS_GROUP.into(), ..pull_from(0) }).await.unwrap();
 
     let config = GroupConfig { group_name: GROUP.into(), ..GroupConfig::default() };
     client.call(PutGroup { config }).await.unwrap();
