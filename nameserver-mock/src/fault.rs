@@ -128,7 +128,7 @@ impl Fault {
         Self { kind: Some(kind), ..self }
     }
 
-    /// Only for requests whose header names this topic.
+    /// Only for requests with this [topic](Request::topic).
     pub fn topic(self, topic: impl Into<String>) -> Self {
         Self { topic: Some(topic.into()), ..self }
     }

@@ -125,9 +125,9 @@ impl Request {
         self.field("m").or_else(|| self.field("batch")) == Some("true")
     }
 
-    /// The topic in its header.
+    /// The topic in its header. Heartbeats, locks and batched acknowledgements have none there.
     pub fn topic(&self) -> Option<&str> {
-        self.field("b").or_else(|| self.field("topic"))
+        ["b", "topic", "originTopic"].into_iter().find_map(|name| self.field(name))
     }
 
     /// A header field, by its name on the wire.

@@ -27,6 +27,15 @@ async fn a_fault_meets_only_its_broker_kind_topic_and_count() {
 }
 
 #[tokio::test]
+async fn a_hand_back_has_its_messages_topic() {
+    let (cluster, client) = start(MockCluster::builder()).await;
+    client.send("a").await.unwrap();
+    cluster.broker("broker-a").inject(Fault::busy().on(RequestKind::SendBack).topic(TOPIC));
+    let back = SendBack { group: GROUP.into(), origin_topic: TOPIC.into(), ..SendBack::default() };
+    assert_eq!(code(client.call(back).await), rc::SYSTEM_BUSY);
+}
+
+#[tokio::test]
 async fn faults_on_the_reply_store_the_message_and_those_on_the_request_do_not() {
     let (cluster, client) = start(MockCluster::builder()).await;
     let broker = cluster.broker("broker-a");
