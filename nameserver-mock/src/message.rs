@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -73,9 +74,18 @@ impl StoredMessage {
         self.record.property(name)
     }
 
-    /// Every property, RocketMQ's own included.
+    /// The application's own properties, by name.
     pub fn properties(&self) -> impl Iterator<Item = (&str, &str)> {
-        properties::iter(self.record.properties())
+        self.all_properties().into_iter().filter(|(name, _)| !properties::is_system(name))
+    }
+
+    /// RocketMQ's own properties, by name.
+    pub fn system_properties(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.all_properties().into_iter().filter(|(name, _)| properties::is_system(name))
+    }
+
+    fn all_properties(&self) -> BTreeMap<&str, &str> {
+        properties::iter(self.record.properties()).collect()
     }
 
     /// How often consumers have failed it.
@@ -91,7 +101,7 @@ impl fmt::Debug for StoredMessage {
             .field("topic", &self.topic())
             .field("queue_id", &self.queue_id())
             .field("offset", &self.offset())
-            .field("properties", &self.properties().collect::<Vec<_>>())
+            .field("properties", &self.all_properties())
             .field("stored_body_size", &self.record.body().len())
             .finish()
     }

@@ -17,6 +17,8 @@ async fn stored_messages_are_shown_decompressed() {
     assert_eq!((found.body(), found.is_compressed()), ("paid".into(), true));
     assert_eq!((found.id(), found.tag(), found.property("own")), (Some("ID"), Some("eu"), Some("1")));
     assert_eq!(found.keys().collect::<Vec<_>>(), ["k1", "k2"]);
+    assert_eq!(found.properties().collect::<Vec<_>>(), [("own", "1")]);
+    assert!(found.system_properties().any(|property| property == ("TAGS", "eu")));
 }
 
 #[tokio::test]
