@@ -10,6 +10,17 @@ const DELAY_LEVEL_SECONDS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
 /// The settings of a [`MockCluster`]. [`start`](Self::start) checks them.
+///
+/// ```
+/// use liftmq_nameserver_mock::MockCluster;
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let quick_retries = [std::time::Duration::from_millis(10)];
+/// let cluster = MockCluster::builder().name_servers(2).delay_levels(quick_retries).start().await?;
+/// assert_eq!(cluster.name_servers().len(), 2);
+/// assert!(MockCluster::builder().brokers(0).start().await.is_err());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MockClusterBuilder {

@@ -138,6 +138,8 @@ impl MockCluster {
     }
 
     /// How many of a topic's messages lie beyond the group's committed offsets.
+    ///
+    /// An unordered POP moves those as it hands messages out, and a broadcast group commits none.
     pub fn lag(&self, group: &str, topic: &str) -> u64 {
         self.masters.iter().map(|master| master.broker.lock().lag(group, topic)).sum()
     }
@@ -145,6 +147,7 @@ impl MockCluster {
     /// Moves the cluster's clock forward. What falls due has happened when this returns: delayed
     /// messages, retries, transaction checks, and the end of locks, invisible times and long polls.
     ///
+    /// An open transaction is checked at most once for each call.
     /// Clients' clocks stay behind, so a delivery time that they give afterwards comes that much sooner.
     pub fn advance_clock(&self, by: Duration) {
         self.shared.clock.advance(by);
@@ -155,7 +158,7 @@ impl MockCluster {
     /// that is narrowed.
     ///
     /// It replaces the previous hook, and comes before [injected](MockServer::inject) faults. It
-    /// runs inside the server, so it must not block or call the cluster's methods.
+    /// runs inside the server, so it must not block, panic or call the cluster's methods.
     pub fn intercept(&self, hook: impl Fn(&Request) -> Option<Fault> + Send + Sync + 'static) {
         *self.shared.hook.write() = Some(Arc::new(hook));
     }

@@ -11,6 +11,18 @@ use crate::server::Server;
 use crate::{Fault, StoredMessage};
 
 /// What brokers and name servers have in common. Every method takes effect before it returns.
+///
+/// ```
+/// use liftmq_nameserver_mock::MockCluster;
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let cluster = MockCluster::start().await?;
+/// let broker = cluster.broker("broker-a");
+/// let old_address = broker.address();
+/// broker.restart_on_new_port()?;
+/// assert_ne!(broker.address(), old_address);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct MockServer(pub(crate) Arc<Server>);
 
@@ -81,6 +93,17 @@ impl MockServer {
 }
 
 /// One broker, or one replica. It also has the methods of [`MockServer`].
+///
+/// ```
+/// use liftmq_nameserver_mock::MockCluster;
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let cluster = MockCluster::start().await?;
+/// let broker = cluster.broker("broker-b");
+/// broker.create_topic("orders", 1); // broker-a does not have it
+/// assert_eq!(broker.committed_offset("billing", "orders", 0), None);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct MockBroker {
     pub(crate) server: MockServer,
@@ -123,6 +146,17 @@ impl MockBroker {
 }
 
 /// One name server. It also has the methods of [`MockServer`].
+///
+/// ```
+/// use liftmq_nameserver_mock::MockCluster;
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let cluster = MockCluster::start().await?;
+/// cluster.name_servers()[0].freeze_routes();
+/// cluster.broker("broker-a").stop(); // clients are still sent to it
+/// cluster.heal()?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct MockNameServer {
     pub(crate) server: MockServer,

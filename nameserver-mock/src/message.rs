@@ -10,6 +10,31 @@ use liftmq_remoting::protocol::properties::{self, key};
 const MAX_DECOMPRESSED: usize = 64 << 20;
 
 /// A message as a broker holds it.
+///
+/// ```
+/// use liftmq_nameserver_mock::MockCluster;
+/// # use liftmq_remoting::{protocol::command::SendMessage, transport::*};
+/// # use std::{sync::Arc, time::Duration};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let cluster = MockCluster::start().await?;
+/// cluster.create_topic("orders", 1);
+/// # struct Idle;
+/// # impl Handler for Idle {}
+/// # let (zero, address) = (Some(0), cluster.broker("broker-a").address().to_string());
+/// # let send = SendMessage {
+/// #     topic: "orders".into(), body: "paid".into(), properties: "TAGS\u{1}eu".into(),
+/// #     queue_id: zero, sys_flag: zero, flag: zero, born_timestamp: Some(0), ..Default::default()
+/// # };
+/// # let connection = Endpoint::new(Arc::new(Idle)).connect(Arc::new(TcpDial), address.into());
+/// # connection.call(&send, tokio::time::Instant::now() + Duration::from_secs(60)).await?;
+///
+/// // After the code under test has sent one:
+/// let message = &cluster.messages("orders")[0];
+/// assert_eq!(message.body(), "paid");
+/// assert_eq!(message.tag(), Some("eu"));
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct StoredMessage {
     pub(crate) broker: Arc<str>,

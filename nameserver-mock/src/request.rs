@@ -51,11 +51,25 @@ pub enum RequestKind {
     RebalanceNotice,
     /// From a broker: asking a producer about an open transaction.
     TransactionCheck,
-    /// Any other, mostly operators' requests.
+    /// Any other, mostly operators' requests. A later release may give some a kind of their own, so
+    /// pick one out by its [`code`](Request::code).
     Other,
 }
 
 /// A request to a server, or a broker's notice or transaction check to a client.
+///
+/// ```
+/// use liftmq_nameserver_mock::{Fault, MockCluster};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let cluster = MockCluster::start().await?;
+/// cluster.intercept(|request| (request.is_batch() && request.body_size() > 1000).then(Fault::busy));
+///
+/// // After the code under test has run:
+/// let batches = cluster.requests().iter().filter(|request| request.is_batch()).count();
+/// # assert_eq!(batches, 0);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Request {
     server: Arc<str>,
