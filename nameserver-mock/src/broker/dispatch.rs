@@ -9,12 +9,8 @@ use liftmq_remoting::transport::{Connection, Handler, Responder, dispatch};
 use super::{Broker, Role};
 use crate::server::{Call, Refusal};
 
-const GET_TOPIC_CONFIGS: i32 = 21;
-const GET_RUNTIME_INFO: i32 = 28;
-const GET_GROUP_CONFIGS: i32 = 201;
 const GET_PRODUCER_CONNECTIONS: i32 = 204;
 const COLLECT_CONSUMER_STATUS: i32 = 223;
-const GET_TOPIC_CONFIG: i32 = 351;
 const GET_GROUP_CONFIG: i32 = 352;
 
 /// One request on its way through the broker.
@@ -67,16 +63,16 @@ macro_rules! deferred {
 }
 
 impl Handler for Serving {
-    /// Serves what needs the frame itself, or has no typed command.
+    /// Serves what needs the frame itself, or has no method in [`Handler`].
     fn request(&self, connection: &Connection, frame: Frame) {
         let field = |name| frame.header.fields.get(name).unwrap_or_default();
         let state = || self.broker.lock();
         let response = match frame.header.code {
-            GET_TOPIC_CONFIGS => Ok(state().describe_topics()),
-            GET_GROUP_CONFIGS => Ok(state().describe_groups()),
-            GET_TOPIC_CONFIG => state().describe_topic(field("topic")),
+            GetTopicConfigs::CODE => Ok(state().describe_topics()),
+            GetGroupConfigs::CODE => Ok(state().describe_groups()),
+            GetTopicConfig::CODE => state().describe_topic(field("topic")),
             GET_GROUP_CONFIG => state().describe_group(field("group")),
-            GET_RUNTIME_INFO => Ok(state().describe_runtime()),
+            GetRuntimeInfo::CODE => Ok(state().describe_runtime()),
             GET_PRODUCER_CONNECTIONS => state().producer_connections(field("producerGroup")),
             GetRunningInfo::CODE | ConsumeDirectly::CODE => {
                 return self.refuse_on_error(state().relay_to_member(&frame, self));
