@@ -51,11 +51,25 @@ pub enum RequestKind {
     RebalanceNotice,
     /// From a broker: asking a producer about an open transaction.
     TransactionCheck,
-    /// Any other, mostly operators' requests.
+    /// Any other, mostly operators' requests. A later release may give some a kind of their own, so
+    /// pick one out by its [`code`](Request::code).
     Other,
 }
 
 /// A request to a server, or a broker's notice or transaction check to a client.
+///
+/// ```
+/// use liftmq_nameserver_mock::{Fault, MockCluster};
+///
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let cluster = MockCluster::start().await?;
+/// cluster.intercept(|request| (request.is_batch() && request.body_size() > 1000).then(Fault::busy));
+///
+/// // After the code under test has run:
+/// let batches = cluster.requests().iter().filter(|request| request.is_batch()).count();
+/// # assert_eq!(batches, 0);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Request {
     server: Arc<str>,
@@ -125,9 +139,9 @@ impl Request {
         self.field("m").or_else(|| self.field("batch")) == Some("true")
     }
 
-    /// The topic in its header.
+    /// The topic in its header. Heartbeats, locks and batched acknowledgements have none there.
     pub fn topic(&self) -> Option<&str> {
-        self.field("b").or_else(|| self.field("topic"))
+        ["b", "topic", "originTopic"].into_iter().find_map(|name| self.field(name))
     }
 
     /// A header field, by its name on the wire.

@@ -27,6 +27,15 @@ async fn a_fault_meets_only_its_broker_kind_topic_and_count() {
 }
 
 #[tokio::test]
+async fn a_hand_back_has_its_messages_topic() {
+    let (cluster, client) = start(MockCluster::builder()).await;
+    client.send("a").await.unwrap();
+    cluster.broker("broker-a").inject(Fault::busy().on(RequestKind::SendBack).topic(TOPIC));
+    let back = SendBack { group: GROUP.into(), origin_topic: TOPIC.into(), ..SendBack::default() };
+    assert_eq!(code(client.call(back).await), rc::SYSTEM_BUSY);
+}
+
+#[tokio::test]
 async fn faults_on_the_reply_store_the_message_and_those_on_the_request_do_not() {
     let (cluster, client) = start(MockCluster::builder()).await;
     let broker = cluster.broker("broker-a");
@@ -58,6 +67,23 @@ async fn latency_delays_the_work_and_a_late_reply_only_the_answer() {
         let slow = async { (client.send("slow").await.unwrap().queue_offset, start.elapsed() >= delay) };
         assert_eq!(tokio::join!(slow, client.send("quick")).0, (offset, true));
     }
+}
+
+#[tokio::test]
+async fn a_delayed_request_dies_with_its_server() {
+    let (cluster, client) = start(MockCluster::builder()).await;
+    let (broker, delay) = (cluster.broker("broker-a"), Duration::from_secs(3600));
+    broker.inject(Fault::latency(delay).on(RequestKind::Send));
+    client.0.oneway(message("before", &[]).to_request(), Instant::now() + PATIENCE);
+    client.call(pull_from(0)).await.unwrap();
+    broker.restart().unwrap();
+    let client = Client::of(&broker);
+    client.0.oneway(message("after", &[]).to_request(), Instant::now() + PATIENCE);
+    client.call(pull_from(0)).await.unwrap();
+
+    tokio::time::pause();
+    tokio::time::sleep(2 * delay).await;
+    assert_eq!(stored(&cluster, TOPIC), ["after"]);
 }
 
 /// Writes sends numbered from 0 in one piece.
@@ -100,6 +126,15 @@ async fn a_split_reply_arrives_whole_and_a_cut_one_does_not() {
 
     broker.inject(Fault::cut_reply());
     let (mut socket, mut rest) = (pipeline(&cluster, 1).await, Vec::new());
+    let promised = socket.read_u32().await.unwrap() as usize;
+    assert_eq!(socket.read_to_end(&mut rest).await.unwrap(), promised - 1);
+}
+
+#[tokio::test]
+async fn the_reply_that_is_cut_is_the_one_that_met_the_fault() {
+    let (cluster, _) = start(MockCluster::builder()).await;
+    cluster.broker("broker-a").inject(Fault::cut_reply().times(1));
+    let (mut socket, mut rest) = (pipeline(&cluster, 3).await, Vec::new());
     let promised = socket.read_u32().await.unwrap() as usize;
     assert_eq!(socket.read_to_end(&mut rest).await.unwrap(), promised - 1);
 }

@@ -16,20 +16,21 @@ final class LitePull {
     @SuppressWarnings("deprecation") // 5.x renames commitSync.
     static List<JSONObject> poll(String nameServer, Fields command) throws Exception {
         DefaultLitePullConsumer client = new DefaultLitePullConsumer(command.string("group"));
-        ClientOptions.apply(client, nameServer, command);
+        ClientOptions.apply(client, nameServer);
         client.setConsumeFromWhere(ConsumeFromWhere.CONSUME_FROM_FIRST_OFFSET);
         client.setAutoCommit(false);
         String topic = command.string("topic");
-        if (!command.has("assign")) {
+        MessageQueue queue = command.has("assign") ? Messages.parseQueue(topic, command.object("assign")) : null;
+        if (queue == null) {
             client.subscribe(topic, "*");
+        } else {
+            // Paused before any pull task exists: one that is under way can swallow the seek.
+            client.assign(List.of(queue));
+            client.pause(List.of(queue));
         }
         client.start();
         try {
-            if (command.has("assign")) {
-                MessageQueue queue = Messages.parseQueue(topic, command.object("assign"));
-                // Paused, so that nothing is fetched from before the seek.
-                client.assign(List.of(queue));
-                client.pause(List.of(queue));
+            if (queue != null) {
                 client.seek(queue, command.longInteger("seek"));
                 client.resume(List.of(queue));
             }
