@@ -10,6 +10,8 @@ use super::DecodeError;
 
 /// How deep arrays and objects may nest.
 pub const MAX_DEPTH: usize = 64;
+/// How many there may be. An empty one takes three bytes to send, and can take a hundred to hold.
+pub const MAX_CONTAINERS: usize = 250_000;
 /// A key that starts with this and goes on as one object is written as that object.
 pub(super) const RAW_KEY: char = '\0';
 
@@ -67,7 +69,7 @@ fn write_value(value: &Value, bare_integers: bool, out: &mut String) {
 
 fn quote_keys(input: &[u8]) -> Result<Vec<u8>, DecodeError> {
     let mut out = Vec::with_capacity(input.len() + 16);
-    let mut open = Vec::new();
+    let (mut open, mut containers) = (Vec::new(), 0);
     let mut expects_key = false;
     let mut rest = input;
     while let Some(&byte) = rest.first() {
@@ -88,7 +90,14 @@ fn quote_keys(input: &[u8]) -> Result<Vec<u8>, DecodeError> {
                 b'{' | b'[' if open.len() == MAX_DEPTH => {
                     return Err(DecodeError::TooLarge { what: "the JSON body's nesting", limit: MAX_DEPTH });
                 }
-                b'{' | b'[' => open.push(byte),
+                b'{' | b'[' if containers == MAX_CONTAINERS => {
+                    let what = "the number of arrays and objects in the JSON body";
+                    return Err(DecodeError::TooLarge { what, limit: MAX_CONTAINERS });
+                }
+                b'{' | b'[' => {
+                    containers += 1;
+                    open.push(byte);
+                }
                 b'}' | b']' => drop(open.pop()),
                 _ => {}
             }

@@ -1,4 +1,4 @@
-//! Wire formats. Every decoder checks a length against its input before it allocates.
+//! Wire formats. Every decoder checks a length against its input, or a stated limit, before it allocates.
 
 pub mod batch;
 pub mod code;

@@ -1,5 +1,7 @@
 use liftmq_remoting::protocol::command::{OffsetTable, TopicRoute, TopicStats};
-use liftmq_remoting::protocol::fastjson::{MAX_DEPTH, from_slice, to_vec, to_vec_with_bare_keys};
+use liftmq_remoting::protocol::fastjson::{
+    MAX_CONTAINERS, MAX_DEPTH, from_slice, to_vec, to_vec_with_bare_keys,
+};
 use liftmq_remoting::protocol::{DecodeError, MessageQueue, QueueMap};
 use serde_json::Value;
 
@@ -76,4 +78,12 @@ fn nesting_is_limited() {
     }
     let deep_key = format!(r#"{{"offsetTable":{{{}{}:1}}}}"#, "{".repeat(100_000), "}".repeat(100_000));
     assert!(from_slice::<OffsetTable>(deep_key.as_bytes()).is_err());
+}
+
+#[test]
+fn the_number_of_arrays_and_objects_is_limited() {
+    let containers = |count: usize| format!("[{}0]", "{},".repeat(count - 1));
+    assert!(from_slice::<Value>(containers(MAX_CONTAINERS).as_bytes()).is_ok());
+    let result = from_slice::<Value>(containers(MAX_CONTAINERS + 1).as_bytes());
+    assert!(matches!(result, Err(DecodeError::TooLarge { limit: MAX_CONTAINERS, .. })));
 }
