@@ -2,7 +2,11 @@ use liftmq_tests::*;
 
 use crate::common::*;
 
-behaviour!([mock] flags_beat_a_named_profile_which_beats_the_environment, a_bad_profile_is_named_without_its_secret);
+behaviour!([mock]
+    flags_beat_a_named_profile_which_beats_the_environment,
+    a_bad_profile_is_named_without_its_secret,
+    tls_with_no_authority_to_trust_says_so,
+);
 
 async fn flags_beat_a_named_profile_which_beats_the_environment(cluster: Cluster) {
     for name in ["flag", "named", "variable", "default"] {
@@ -40,4 +44,11 @@ async fn a_bad_profile_is_named_without_its_secret(cluster: Cluster) {
         let ended = liftmq.run(&format!("topic list --profile p --config {}", file.path().display())).await;
         assert!(!ended.exits(2).complains(cause).stderr.contains("8675309"), "{text}");
     }
+}
+
+async fn tls_with_no_authority_to_trust_says_so(cluster: Cluster) {
+    let empty = tempfile::NamedTempFile::new().unwrap();
+    let mut command = command("topic list --tls");
+    command.env("SSL_CERT_FILE", empty.path()).env("NAMESRV_ADDR", cluster.name_server());
+    Running::spawn(&mut command).end().await.exits(2).complains("the system's trust store");
 }

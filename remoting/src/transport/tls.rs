@@ -22,6 +22,9 @@ impl TlsClient {
         let mut trusted = RootCertStore::empty();
         if roots.is_empty() {
             trusted.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+            if trusted.is_empty() {
+                return Err(invalid("the system's trust store", "it is empty, so give a CA certificate"));
+            }
         }
         for pem in roots {
             for certificate in certificates(pem, "the CA certificate")? {
