@@ -122,7 +122,7 @@ impl Pending {
     pub fn remove(&mut self, opaque: i32) -> Option<Call> {
         let call = self.calls.remove(&opaque)?;
         if !call.sent {
-            self.withdraw_orphans();
+            self.withdraw(opaque);
         }
         Some(call)
     }
@@ -147,6 +147,16 @@ impl Pending {
 
     pub fn into_calls(self) -> impl Iterator<Item = Call> {
         self.calls.into_values()
+    }
+
+    fn withdraw(&mut self, opaque: i32) {
+        let is_its_frame = |frame: &Outgoing| frame.header.opaque == opaque && !frame.header.is_response();
+        for (queue, bytes) in self.queues.iter_mut().zip(&mut self.queued_bytes) {
+            if let Some(frame) = queue.iter().position(is_its_frame).and_then(|at| queue.remove(at)) {
+                *bytes -= frame.size();
+                return;
+            }
+        }
     }
 
     fn withdraw_orphans(&mut self) {
