@@ -246,6 +246,12 @@ impl Cluster {
     pub async fn call_address<C: Command>(&self, address: &str, command: &C) -> Result<C::Reply, CallError> {
         self.0.access.call(&self.0.pool.connection(address), command).await
     }
+
+    pub(crate) fn hang_up(&self, address: &str) {
+        if let Some(connection) = self.0.pool.existing(address) {
+            connection.close();
+        }
+    }
 }
 
 pub(crate) fn now_millis() -> i64 {

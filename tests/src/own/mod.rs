@@ -177,7 +177,10 @@ impl OwnCluster {
     /// SIGKILL. The server's data stays.
     pub async fn kill(&mut self, label: &str) {
         if self.target().is_mock() {
-            self.mock_server(label).stop();
+            let server = self.mock_server(label);
+            server.stop();
+            // A mock can be back before the observer has noticed that its connection is dead.
+            self.hang_up(&server.address().to_string());
         } else {
             self.jvm(label).process.kill().await;
         }
