@@ -12,7 +12,7 @@ use liftmq_remoting::protocol::{java, names};
 use parking_lot::Mutex;
 
 use super::filter::{self, Subscription};
-use super::offsets::LocalOffsets;
+use super::offsets::{FirstCommits, LocalOffsets};
 use super::options::{Config, Options, Style};
 use super::{Filter, StartFrom};
 use crate::Event;
@@ -30,6 +30,7 @@ pub(super) struct Group {
     pub reporter: Reporter,
     pub observer: Arc<ConsumeObserver>,
     pub local_offsets: Option<LocalOffsets>,
+    pub first_commits: FirstCommits,
     /// Absent unless this kind of consumer reads it.
     pub retry: Option<Arc<Subscription>>,
     /// By wire topic.
@@ -60,6 +61,7 @@ impl Group {
             retry: retry.transpose()?,
             subscriptions: Mutex::new(subscriptions),
             reported_mismatch: Mutex::default(),
+            first_commits: FirstCommits::default(),
             config,
             reporter,
             local_offsets,

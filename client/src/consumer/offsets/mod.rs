@@ -1,10 +1,12 @@
 //! Where a consumer's offsets are kept: on the brokers, or with the consumer itself.
 
 mod file;
+mod first_commit;
 mod local;
 
 use std::time::SystemTime;
 
+pub(super) use first_commit::FirstCommits;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{Record, code};
 pub(super) use local::LocalOffsets;
@@ -57,6 +59,11 @@ impl Group {
         if let Some(local) = &self.local_offsets {
             return local.put(queue, offset).await;
         }
+        // Boxed, as the future holds two of them, and every queue's task would grow by as much.
+        self.first_commits.in_turn(queue, || Box::pin(self.commit_to_broker(queue, offset))).await
+    }
+
+    async fn commit_to_broker(&self, queue: &Queue, offset: u64) -> Result<()> {
         let (topic, queue_id, broker_name) = queue.wire_parts();
         let request =
             CommitOffset { group: self.name().into(), topic, queue_id, broker_name, offset: offset as i64 };

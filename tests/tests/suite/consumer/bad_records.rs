@@ -1,7 +1,7 @@
 //! Records that are damaged, or unusual.
 
 use liftmq_remoting::protocol::compression::Codec;
-use liftmq_remoting::protocol::{Record, batch};
+use liftmq_remoting::protocol::{Record, batch, names};
 
 use super::*;
 
@@ -42,6 +42,8 @@ async fn corrupt_bodies_and_bombs_are_dead_lettered_with_their_bytes(cluster: Cl
     }
     stage.fill(["good"]).await;
     damage(&stage, "flipped", in_body);
+    // Until a route lists the retry topic, a dead letter is the consumer's copy, damage included.
+    cluster.put_topic(&names::retry_topic(&stage.group), &[BROKER_A], 1).await;
     let _consumer = stage.push().max_body_size(1 << 20).started().await;
     stage.await_committed(8).await;
     let mut letters: Vec<_> = stage.dead_letters(7).await.iter().map(|dead| dead.body().to_vec()).collect();

@@ -11,6 +11,7 @@ behaviour!(
     a_broker_added_while_the_group_was_away_is_read_from_its_start,
     a_group_that_only_saw_empty_queues_is_not_new,
     whatever_is_sent_after_start_returns_arrives,
+    each_broker_gets_the_first_commit_alone,
     failed_offset_queries_move_nothing,
     a_start_that_cannot_read_offsets_fails_and_commits_nothing,
     a_new_group_starts_at_a_time,
@@ -62,6 +63,28 @@ async fn whatever_is_sent_after_start_returns_arrives(cluster: Cluster) {
     let _consumer = at_the_end(&stage).await;
     let count = stage.fill_each("new").await;
     assert_eq!(stage.seen.await_texts(count).await, ["new"; 8]);
+}
+
+/// Of first commits that arrive together, Apache's brokers may keep only one.
+async fn each_broker_gets_the_first_commit_alone(cluster: Cluster) {
+    let stage = Stage::two_brokers(&cluster, 4).await;
+    stage.fill_each("old").await;
+    let held = stage.net.on([CommitOffset::CODE]).hold_reply();
+    let commits =
+        || [BROKER_A, BROKER_B].map(|name| stage.net.broker(name).requests([CommitOffset::CODE]).len());
+    let watch = async {
+        eventually("both brokers have a commit", async || !commits().contains(&0)).await;
+        // Commits that left beside those would have been relayed by the time the brokers have these.
+        for queue in cluster.queues(&stage.topic).await {
+            cluster.committed(&stage.group, &queue).await;
+        }
+        assert_eq!(commits(), [1, 1]);
+        held.lift();
+    };
+    let (_consumer, ()) = tokio::join!(at_the_end(&stage), watch);
+    for queue in cluster.queues(&stage.topic).await {
+        assert_eq!(cluster.committed(&stage.group, &queue).await, 1, "{queue:?}");
+    }
 }
 
 async fn failed_offset_queries_move_nothing(cluster: Cluster) {
