@@ -1,3 +1,5 @@
+use liftmq_remoting::protocol::command::{Command, GetRuntimeInfo};
+use liftmq_remoting::protocol::{Frame, code};
 use liftmq_tests::*;
 
 use crate::common::*;
@@ -7,6 +9,7 @@ behaviour!([mock]
     a_bad_profile_is_named_without_its_secret,
     tls_with_no_authority_to_trust_says_so,
 );
+behaviour!(a_broker_in_its_first_second_is_not_shown_as_down);
 
 async fn flags_beat_a_named_profile_which_beats_the_environment(cluster: Cluster) {
     for name in ["flag", "named", "variable", "default"] {
@@ -51,4 +54,12 @@ async fn tls_with_no_authority_to_trust_says_so(cluster: Cluster) {
     let mut command = command("topic list --tls");
     command.env("SSL_CERT_FILE", empty.path()).env("NAMESRV_ADDR", cluster.name_server());
     Running::spawn(&mut command).end().await.exits(2).complains("the system's trust store");
+}
+
+async fn a_broker_in_its_first_second_is_not_shown_as_down(cluster: Cluster) {
+    let net = cluster.interpose().await;
+    let no_sample = |_: &Frame| Frame::failure(code::SYSTEM_ERROR, "java.util.NoSuchElementException");
+    let young = net.broker(BROKER_A).on([GetRuntimeInfo::CODE]).times(2).answer_with(no_sample);
+    Liftmq::at(&net.address()).run("cluster").await.ok().prints(BROKER_A);
+    assert_eq!(young.hits(), 2);
 }

@@ -1,13 +1,17 @@
 //! The cluster's servers.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use liftmq_remoting::protocol::command::{GetClusterInfo, GetRuntimeInfo};
+use tokio::time::Instant;
 
 use super::{Admin, Session};
 use crate::error::Result;
 use crate::instance::Broker;
+
+const STATUS_RETRY: Duration = Duration::from_millis(100);
 
 /// One server of a broker: its master or a replica.
 #[derive(Clone, Debug)]
@@ -51,14 +55,8 @@ impl Admin {
             for (id, address) in broker.addresses() {
                 let (cluster, name) = (broker.cluster().to_string(), broker.name.to_string());
                 asking.push(async move {
-                    let status = session.instance.call(&address, &GetRuntimeInfo {}).await;
-                    BrokerInfo {
-                        cluster,
-                        name,
-                        id,
-                        address: address.to_string(),
-                        status: status.map(|info| info.0.table),
-                    }
+                    let status = session.status(&address).await;
+                    BrokerInfo { cluster, name, id, address: address.to_string(), status }
                 });
             }
         }
@@ -79,9 +77,25 @@ impl Admin {
 }
 
 impl Session {
+    /// A 4.9 broker throws until it has taken its first sample, a second after it starts.
+    async fn status(&self, address: &str) -> Result<BTreeMap<String, String>> {
+        let give_up_at = self.instance.request_deadline();
+        loop {
+            match self.instance.call(address, &GetRuntimeInfo {}).await {
+                Err(error)
+                    if error.to_string().contains("NoSuchElementException")
+                        && Instant::now() < give_up_at =>
+                {
+                    tokio::time::sleep(STATUS_RETRY).await;
+                }
+                answer => return answer.map(|info| info.0.table),
+            }
+        }
+    }
+
     /// The master's major and minor version. 5.x gives it only as text, such as `V5_5_0`.
     pub(super) async fn version(&self, broker: &Broker) -> Result<(u32, u32)> {
-        let status = self.instance.call_master(broker, &GetRuntimeInfo {}).await?.0.table;
+        let status = self.status(&broker.require_master()?).await?;
         let text = status.get("brokerVersionDesc").map_or("", |text| text.trim_start_matches('V'));
         let mut numbers = text.split('_').map(|number| number.parse().unwrap_or(0));
         Ok((numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)))
