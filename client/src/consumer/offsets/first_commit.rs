@@ -12,9 +12,12 @@ use tokio::sync::OnceCell;
 use crate::Queue;
 use crate::error::Result;
 
-/// By broker and wire topic. A cell is set once its commit has ended.
+/// A broker's index, and a wire topic.
+type Table = (usize, String);
+
+/// A cell is set once its commit has ended.
 #[derive(Default)]
-pub(in crate::consumer) struct FirstCommits(Mutex<HashMap<(usize, String), Arc<OnceCell<()>>>>);
+pub(in crate::consumer) struct FirstCommits(Mutex<HashMap<Table, Arc<OnceCell<()>>>>);
 
 impl FirstCommits {
     /// Commits wait for one attempt only, so that a silent broker does not take a timeout for each queue.
