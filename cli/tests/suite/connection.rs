@@ -60,6 +60,6 @@ async fn a_broker_in_its_first_second_is_not_shown_as_down(cluster: Cluster) {
     let net = cluster.interpose().await;
     let no_sample = |_: &Frame| Frame::failure(code::SYSTEM_ERROR, "java.util.NoSuchElementException");
     let young = net.broker(BROKER_A).on([GetRuntimeInfo::CODE]).times(2).answer_with(no_sample);
-    Liftmq::at(&net.address()).run("cluster").await.ok().prints(BROKER_A);
+    Liftmq::at(net.address()).run("cluster").await.ok().prints(BROKER_A);
     assert_eq!(young.hits(), 2);
 }
