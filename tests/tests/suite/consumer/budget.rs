@@ -1,6 +1,7 @@
 //! The byte budget.
 
 use bytes::Bytes;
+use liftmq_remoting::protocol::names;
 
 use super::killed::Child;
 use super::*;
@@ -69,6 +70,8 @@ async fn a_burst_on_idle_queues_and_bodies_over_the_budget_still_arrive(cluster:
 
 async fn a_silent_broker_takes_neither_the_budget_nor_the_turn(cluster: Cluster) {
     let stage = Stage::two_brokers(&cluster, 16).await;
+    // If at first only the silent broker listed it, nobody else could be asked for its members.
+    cluster.put_topic(&names::retry_topic(&stage.group), &[BROKER_A, BROKER_B], 1).await;
     // The first broker, which is also the one that is asked for the members.
     let silence = stage.net.broker(BROKER_A).on([Pull::CODE, GetMembers::CODE]).hold_request();
     let builder = stage.push().request_timeout(NEVER).max_buffered_bytes(MEBIBYTE);
