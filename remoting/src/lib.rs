@@ -3,6 +3,9 @@
 //! **This crate has no public API.** Anything in it may change in any release, so the crates that use
 //! it ask for its exact version. Applications depend on `liftmq`, which exposes none of it.
 
+#[cfg(feature = "grpc")]
+#[doc(hidden)]
+pub mod grpc;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]

@@ -32,6 +32,14 @@ pub fn signature(fields: &Fields, body: &[Bytes], secret: &str) -> String {
     STANDARD.encode(mac.finalize().into_bytes())
 }
 
+/// The `authorization` of a gRPC call, which signs only the call's date.
+pub fn authorization(access_key: &str, secret: &str, date_time: &str) -> String {
+    let mut mac = Hmac::<sha1::Sha1>::new_from_slice(secret.as_bytes()).expect("HMAC takes any key length");
+    mac.update(date_time.as_bytes());
+    let signature = mac.finalize().into_bytes();
+    format!("MQv2-HMAC-SHA1 Credential={access_key}, SignedHeaders=x-mq-date-time, Signature={signature:X}")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
