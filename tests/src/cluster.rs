@@ -11,6 +11,7 @@ use liftmq_remoting::protocol::{MessageQueue, code, names, signing};
 use liftmq_remoting::transport::{
     CallError, Connection, Dial, Endpoint, Handler, Pool, Request, TcpDial, parse_reply,
 };
+use serde_json::json;
 use tokio::time::Instant;
 
 use crate::runner::from_script;
@@ -119,6 +120,11 @@ impl Cluster {
         &self.0.name_server
     }
 
+    /// What to give a client of the gRPC wire, such as `grpc://127.0.0.1:8081`. On Apache, from 5.5.0.
+    pub fn grpc_address(&self) -> String {
+        from_script("LIFTMQ_APACHE_GRPC")
+    }
+
     /// A topic or group name that no other test or run uses, and that shows the test in logs.
     pub fn unique(&self, kind: &str) -> String {
         static NEXT: AtomicU32 = AtomicU32::new(0);
@@ -141,6 +147,15 @@ impl Cluster {
     pub async fn topic_on(&self, brokers: &[&str], queues: i32) -> String {
         let topic = self.unique("t");
         self.put_topic(&topic, brokers, queues).await;
+        topic
+    }
+
+    /// [`topic`](Self::topic) for one type of message: `NORMAL`, `FIFO`, `DELAY`, `TRANSACTION`, `PRIORITY` or `LITE`.
+    pub async fn topic_of(&self, message_type: &str, queues: i32) -> String {
+        let (topic, brokers) = (self.unique("t"), self.brokers().await);
+        let brokers = Vec::from_iter(brokers.iter().map(String::as_str));
+        let attributes = format!("+message.type={message_type}");
+        self.put_topic_with(&topic, &brokers, queues, |put| put.attributes = attributes).await;
         topic
     }
 
@@ -192,7 +207,26 @@ impl Cluster {
 
     /// Creates the group on every broker, with default settings.
     pub async fn put_group(&self, group: &str) {
-        let put = PutGroup { config: GroupConfig { group_name: group.into(), ..GroupConfig::default() } };
+        self.put_group_with(group, |_| {}).await;
+    }
+
+    /// Creates a group whose messages are retried `retries` times, each after `delay`.
+    pub async fn group_with_retries(&self, fifo: bool, retries: i32, delay: Duration) -> String {
+        let next = [delay.as_millis() as u64];
+        let policy = json!({ "type": "CUSTOMIZED", "customizedRetryPolicy": { "next": next } });
+        let group = self.group();
+        self.put_group_with(&group, |config| {
+            (config.consume_message_orderly, config.retry_max_times) = (Some(fifo), Some(retries));
+            config.others.insert("groupRetryPolicy".into(), policy);
+        })
+        .await;
+        group
+    }
+
+    /// [`put_group`](Self::put_group) with other settings.
+    pub async fn put_group_with(&self, group: &str, amend: impl FnOnce(&mut GroupConfig)) {
+        let mut put = PutGroup { config: GroupConfig { group_name: group.into(), ..GroupConfig::default() } };
+        amend(&mut put.config);
         for broker in self.brokers().await {
             self.call(&broker, &put).await.expect("the broker takes the group");
         }

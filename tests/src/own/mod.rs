@@ -32,10 +32,12 @@ pub struct Setup {
     test: &'static str,
     name_servers: usize,
     brokers: usize,
+    proxies: usize,
     is_ipv6: bool,
     access: Access,
     mock: MockClusterBuilder,
     name_server_settings: Vec<String>,
+    proxy_settings: Vec<String>,
     broker_settings: Vec<String>,
     broker_files: Vec<(String, String)>,
 }
@@ -53,10 +55,12 @@ impl Setup {
             test,
             name_servers: 1,
             brokers: 1,
+            proxies: 0,
             is_ipv6: false,
             access: Access::default(),
             mock: mock_like_apache(),
             name_server_settings: Vec::new(),
+            proxy_settings: Vec::new(),
             broker_settings: Vec::new(),
             broker_files: Vec::new(),
         }
@@ -81,6 +85,11 @@ impl Setup {
         Self { brokers: count, ..self }
     }
 
+    /// None by default. Their labels are `proxy-0`, `proxy-1` and so on.
+    pub fn proxies(self, count: usize) -> Self {
+        Self { proxies: count, ..self }
+    }
+
     /// Runs the servers on `::1`.
     pub fn ipv6(self) -> Self {
         Self { is_ipv6: true, ..self }
@@ -102,6 +111,11 @@ impl Setup {
 
     pub fn apache_name_server(mut self, settings: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.name_server_settings.extend(settings.into_iter().map(Into::into));
+        self
+    }
+
+    pub fn apache_proxy(mut self, settings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.proxy_settings.extend(settings.into_iter().map(Into::into));
         self
     }
 
@@ -166,6 +180,12 @@ impl Setup {
         brokers.iter().for_each(|name| own.spawn_broker(name, name, &[]));
         for name in brokers {
             own.await_ready(name).await;
+        }
+        let proxies = Vec::from_iter((0..self.proxies).map(|index| format!("proxy-{index}")));
+        let settings = Vec::from_iter(self.proxy_settings.iter().map(String::as_str));
+        proxies.iter().for_each(|label| own.spawn_proxy(label, &settings));
+        for label in &proxies {
+            own.await_ready(label).await;
         }
         own
     }
@@ -243,9 +263,19 @@ impl OwnCluster {
 
     /// Starts a 5.x proxy, labelled `proxy`, and returns what to give clients as their name server.
     pub async fn add_proxy(&mut self, settings: &[&str]) -> String {
-        let mut jvm = Jvm::proxy(self.target().version(), self.home("proxy"), self.name_server(), settings);
-        jvm.await_boot().await;
-        self.jvms.entry("proxy".into()).or_insert(jvm).address()
+        self.spawn_proxy("proxy", settings);
+        self.await_ready("proxy").await;
+        self.jvm("proxy").address()
+    }
+
+    /// The gRPC address of one of [`Setup::proxies`], such as `grpc://127.0.0.1:8081`.
+    pub fn proxy_address(&self, label: &str) -> String {
+        format!("grpc://127.0.0.1:{}", self.jvms[label].port + 1)
+    }
+
+    /// That of `proxy-0`.
+    pub fn grpc_address(&self) -> String {
+        self.proxy_address("proxy-0")
     }
 
     /// The Apache server with this label.
@@ -281,9 +311,14 @@ impl OwnCluster {
         self.jvms.insert(label.into(), jvm);
     }
 
+    fn spawn_proxy(&mut self, label: &str, settings: &[&str]) {
+        let jvm = Jvm::proxy(self.target().version(), self.home(label), self.name_server(), settings);
+        self.jvms.insert(label.into(), jvm);
+    }
+
     async fn await_ready(&mut self, label: &str) {
         self.jvm(label).await_boot().await;
-        if label.starts_with("namesrv-") || label == "proxy" {
+        if label.starts_with("namesrv-") || label.starts_with("proxy") {
             return;
         }
         let port = format!(":{}", self.jvm(label).port);

@@ -17,8 +17,7 @@ struct Proxied {
 
 async fn through_the_proxy(setup: Setup) {
     let mut cluster = setup.brokers(2).apache_broker(["transactionCheckMax=1000"]).start().await;
-    let proxied =
-        Proxied { address: cluster.add_proxy(&["transactionHeartbeatPeriodSecond=1"]).await, cluster };
+    let proxied = Proxied { address: cluster.add_proxy(&[]).await, cluster };
     for batching in [false, true] {
         for topic_type in ["NORMAL", "FIFO"] {
             proxied.ordered_sends_keep_their_key_and_order(topic_type, batching).await;
@@ -30,20 +29,12 @@ async fn through_the_proxy(setup: Setup) {
 }
 
 impl Proxied {
-    async fn topic(&self, topic_type: &str) -> String {
-        let (topic, attributes) = (self.cluster.unique("t"), format!("+message.type={topic_type}"));
-        self.cluster
-            .put_topic_with(&topic, &[BROKER_A, BROKER_B], 2, |put| put.attributes = attributes)
-            .await;
-        topic
-    }
-
     fn producer(&self) -> liftmq::ProducerBuilder {
         patient(&self.cluster.group(), &self.address)
     }
 
     async fn ordered_sends_keep_their_key_and_order(&self, topic_type: &str, batching: bool) {
-        let topic = self.topic(topic_type).await;
+        let topic = self.cluster.topic_of(topic_type, 2).await;
         let producer = started(self.producer().batching(batching)).await;
         let keyed = (0..60).map(|number| Message::new(&topic, number.to_string()).order_key(number % 6));
         let receipts = send_all(&producer, keyed).await;
@@ -68,7 +59,8 @@ impl Proxied {
     }
 
     async fn plain_sends_suit_only_a_normal_topic(&self, batching: bool) {
-        let (normal, fifo) = (self.topic("NORMAL").await, self.topic("FIFO").await);
+        let (normal, fifo) =
+            (self.cluster.topic_of("NORMAL", 2).await, self.cluster.topic_of("FIFO", 2).await);
         let producer = started(self.producer().batching(batching)).await;
         let mixed = numbered(&normal, 0..60).enumerate();
         send_all(
@@ -88,7 +80,7 @@ impl Proxied {
     }
 
     async fn consumers_share_retry_and_commit(&self) {
-        let (topic, group) = (self.topic("NORMAL").await, self.cluster.group());
+        let (topic, group) = (self.cluster.topic_of("NORMAL", 2).await, self.cluster.group());
         let inbox = Inbox::start(reader(&group, &self.address, &topic)).await;
         let java = self.cluster.java_with(&self.address, &[]);
         let theirs = java.consumer(&self.cluster.group(), &topic, json!({})).await;
@@ -111,7 +103,8 @@ impl Proxied {
     }
 
     async fn timers_and_transactions_work_on_topics_of_their_type(&self) {
-        let (delayed, transactional) = (self.topic("DELAY").await, self.topic("TRANSACTION").await);
+        let (delayed, transactional) =
+            (self.cluster.topic_of("DELAY", 2).await, self.cluster.topic_of("TRANSACTION", 2).await);
         // The proxy confirms a first-hand commit or rollback and drops it, so all rests on the checker.
         let checker = |message: liftmq::Received| async move {
             Ok(if text(&message) == "undone" { Verdict::Rollback } else { Verdict::Commit })
