@@ -36,11 +36,10 @@ impl Interposer {
     }
 }
 
-/// Stores `warm-up` on each of the topic's brokers, since a broker's first message always goes alone.
+/// Stores `warm-up` in each of the topic's queues, since a queue's first message goes alone.
 pub async fn warm_up(producer: &DefaultProducer, topic: &str) {
-    for queue in producer.queues(topic).await.expect("it has a route").iter().filter(|queue| queue.id() == 0)
-    {
-        producer.send(Message::new(topic, "warm-up").queue(queue.clone())).await.expect("it is stored");
+    for queue in producer.queues(topic).await.expect("it has a route") {
+        producer.send(Message::new(topic, "warm-up").queue(queue)).await.expect("it is stored");
     }
 }
 

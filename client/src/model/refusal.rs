@@ -20,6 +20,8 @@ pub(crate) enum Refusal {
     Unsupported,
     BadFilter,
     BadMessage,
+    /// The topic is compacted, and the message has no key.
+    NeedsKey,
     /// A proxy found that the message does not suit the topic's type.
     WrongMessageType,
     /// This broker does not serve the queue, or does not know a reply's requester.
@@ -27,6 +29,8 @@ pub(crate) enum Refusal {
     NoTopic,
     NoGroup,
     NoMembers,
+    /// The broker has no subscription of the group's, or an old one.
+    NoSubscription,
     /// A look-up or a poll found nothing.
     NotFound,
     /// The message has passed the broker's retention.
@@ -54,7 +58,7 @@ impl Refusal {
             Self::Busy | Self::Stalled => ErrorKind::Busy,
             Self::Unsupported => ErrorKind::Unsupported,
             Self::BadFilter => ErrorKind::InvalidInput,
-            Self::BadMessage | Self::WrongMessageType => ErrorKind::InvalidMessage,
+            Self::BadMessage | Self::NeedsKey | Self::WrongMessageType => ErrorKind::InvalidMessage,
             Self::NoTopic => ErrorKind::NoRoute,
             _ => ErrorKind::Refused,
         }

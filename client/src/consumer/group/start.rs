@@ -91,7 +91,7 @@ impl Offsets {
     /// One for each broker. Local offsets need none, and a static topic's brokers refuse unknown queues.
     fn markers(&self, queues: &[Queue]) -> Vec<Queue> {
         let mut brokers = BTreeSet::new();
-        let takes_marker = |queue: &&Queue| self.local.is_none() && queue.broker() == queue.host().name;
+        let takes_marker = |queue: &&Queue| self.local.is_none() && !queue.is_static();
         let firsts = queues.iter().filter(takes_marker).filter(|queue| brokers.insert(queue.host().index));
         firsts.map(|queue| Queue { id: START_MARKER, ..queue.clone() }).collect()
     }

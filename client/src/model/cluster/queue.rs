@@ -90,6 +90,11 @@ impl Queue {
         self.broker() != self.host().name
     }
 
+    /// Whether the offsets in the replies to its sends are sure to be its own, and so to rise.
+    pub(crate) fn has_own_offsets(&self) -> bool {
+        !self.is_static()
+    }
+
     pub(crate) fn wire_topic(&self) -> &str {
         &self.topic_broker.wire_topic
     }

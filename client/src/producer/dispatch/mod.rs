@@ -101,7 +101,7 @@ impl Dispatcher {
             }
             // Senders that these replies wake are about to send again. If there are several, letting them
             // run first puts them into one batch. They would otherwise split into groups that take turns.
-            if has_replies && self.post_receipts() {
+            if has_replies && self.post_receipts(now) {
                 tokio::task::yield_now().await;
                 now = Instant::now();
             }
@@ -158,6 +158,7 @@ impl Dispatcher {
             added: attempt.added.as_deref(),
             born_millis: now_millis - now.saturating_duration_since(batch.created).as_millis() as i64,
             key_in_header: attempt.key_in_header,
+            is_probe: attempt.is_probe(),
         };
         let (request, wire) = (request.encode(&producer.config, &self.buffers), &producer.instance.wire);
         if last.as_ref().is_none_or(|(index, _)| *index != broker.index) {
@@ -182,7 +183,9 @@ impl Dispatcher {
     fn settle(&mut self, id: u64, reply: RawReply, now: Instant) {
         let Some(mut attempt) = self.in_flight.take(id) else { return };
         let (producer, instance) = (&self.producer, &self.producer.instance);
-        match attempt.request.read(&instance.wire, attempt.queue.host(), reply, attempt.added.is_none()) {
+        let result =
+            attempt.request.read(&instance.wire, attempt.queue.host(), reply, attempt.added.is_none());
+        match attempt.checked(result) {
             AttemptResult::Stored { first_offset, reply, added } => {
                 let (entries, waited) =
                     (&attempt.batch.entries, now.saturating_duration_since(attempt.batch.created));
@@ -212,9 +215,9 @@ impl Dispatcher {
     }
 
     /// Returns whether more than one sender seems to be at work.
-    fn post_receipts(&mut self) -> bool {
+    fn post_receipts(&mut self, now: Instant) -> bool {
         let mut outbox = self.producer.outbox.lock();
-        self.in_flight.post_receipts(&mut outbox);
+        self.in_flight.post_receipts(&mut outbox, now);
         let mut has_several_senders = outbox.has_listed_lanes();
         drop(outbox);
         let observer = &self.producer.observer;

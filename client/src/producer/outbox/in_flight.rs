@@ -10,12 +10,15 @@ use tokio::time::Instant;
 use super::Outbox;
 use super::batch::{Batch, BrokenKeys};
 use super::budget::Tally;
+use super::keyless::KeyCheck;
 use super::lane::Lane;
 use super::link::Links;
 use super::retry::Fault;
 use super::topic::UNROUTED;
 use super::topics::LaneId;
-use crate::model::{Broker, BrokerProperties, Error, ErrorKind, KeyInHeader, Outcome, Queue, Stored};
+use crate::model::{
+    AttemptResult, Broker, BrokerProperties, Error, ErrorKind, KeyInHeader, Outcome, Queue, Refusal, Stored,
+};
 use crate::observe::TopicMeter;
 use crate::settings::ProducerOptions;
 
@@ -49,8 +52,7 @@ pub(crate) struct Attempt<R> {
     pub(super) was_batch_frame: bool,
     pub(super) was_ambiguous: bool,
     pub(super) is_reply: bool,
-    /// It is one message with no key, whose reply says whether others may be batched.
-    pub(super) is_keyless_trial: bool,
+    pub(super) key_check: KeyCheck,
     pub(super) sent: Instant,
 }
 
@@ -127,16 +129,16 @@ impl<R> InFlight<R> {
 
     /// Frees the stored messages' room and posts their receipts, in one step, so that a flush which
     /// sees the room also finds the results.
-    pub fn post_receipts(&mut self, outbox: &mut Outbox) {
+    pub fn post_receipts(&mut self, outbox: &mut Outbox, now: Instant) {
         for Success { attempt, stored, tally } in &mut self.successes {
             attempt.leave_lane(outbox);
             let Some(topic) = outbox.topics.at(attempt.lane.topic) else { continue };
             if !attempt.batch.entries.is_empty() {
                 [UNROUTED, attempt.lane.lane].into_iter().for_each(|lane| topic.lanes[lane].failed_at = None);
             }
-            if attempt.is_keyless_trial {
-                topic.keyless.taken(attempt.queue.host(), attempt.sent);
-            }
+            let count = attempt.batch.entries.len() as u64;
+            let offsets = stored.as_ref().map(|stored| stored.first_offset..stored.first_offset + count);
+            topic.keyless.taken(&attempt.queue, attempt.key_check, offsets, now);
             let load = &mut topic.lanes[attempt.lane.lane].load;
             match tally {
                 Some(tally) => outbox.budget.release_tally(load, *tally),
@@ -159,8 +161,8 @@ impl<R> InFlight<R> {
         now: Instant,
     ) {
         attempt.queue.host().avoid(now, Fault::Unavailable.avoidance(1).unwrap_or_default());
-        if let Some(topic) = outbox.topics.at(attempt.lane.topic).filter(|_| attempt.is_keyless_trial) {
-            topic.keyless.taken(attempt.queue.host(), now);
+        if let Some(topic) = outbox.topics.at(attempt.lane.topic) {
+            topic.keyless.taken(&attempt.queue, attempt.key_check, None, now);
         }
         self.give_up(outbox, attempt, Outcome::Unconfirmed, error, now);
     }
@@ -182,13 +184,21 @@ impl<R> InFlight<R> {
     ) -> Option<FollowUp> {
         let fault = Fault::of(&error, may_have_run);
         let follow_up = self.blame(&attempt, fault, error.kind(), now);
-        if (attempt.is_keyless_trial || matches!(fault, Fault::Illegal | Fault::WrongPlace))
-            && let Some(topic) = outbox.topics.at(attempt.lane.topic)
-        {
-            topic.keyless.forget(attempt.queue.host());
+        let has_passed_probe = attempt.is_probe() && error.is(Refusal::BadMessage);
+        attempt.batch.history.ambiguous =
+            attempt.was_ambiguous || (fault.is_ambiguous() && !attempt.is_probe());
+        match outbox.topics.at(attempt.lane.topic) {
+            Some(topic) if has_passed_probe => {
+                topic.keyless.taken(&attempt.queue, KeyCheck::Probe, None, now);
+                self.requeue(outbox, *attempt, false, now);
+                return None;
+            }
+            Some(topic) if matches!(fault, Fault::Illegal | Fault::WrongPlace | Fault::Remade) => {
+                topic.keyless.forget(&attempt.queue)
+            }
+            _ => {}
         }
         let history = &mut attempt.batch.history;
-        history.ambiguous = attempt.was_ambiguous || fault.is_ambiguous();
         let (outcome, members) = (history.outcome(), attempt.batch.entries.len());
         let is_ordered =
             attempt.batch.entries.first().is_some_and(|entry| entry.message.order_hash.is_some());
@@ -299,6 +309,24 @@ impl<R> InFlight<R> {
 }
 
 impl<R> Attempt<R> {
+    /// Whether to send a request that only finds out if the topic takes a message with no key.
+    pub fn is_probe(&self) -> bool {
+        self.key_check == KeyCheck::Probe
+    }
+
+    /// Takes back a confirmation that cannot be trusted.
+    #[inline]
+    pub fn checked(&self, result: AttemptResult) -> AttemptResult {
+        match result {
+            AttemptResult::Stored { first_offset, .. }
+                if self.was_batch_frame && self.key_check.is_in_doubt(&self.batch.entries, first_offset) =>
+            {
+                let text = "the topic has been made again, perhaps as one that drops messages with no key";
+                AttemptResult::Failed { error: Error::new(ErrorKind::NoRoute, text), may_have_run: true }
+            }
+            result => result,
+        }
+    }
     fn leave_lane(&self, outbox: &mut Outbox) {
         if let Some(lane) = outbox.topics.lane(self.lane) {
             lane.count_in_flight(self.queue.host().index, -1);

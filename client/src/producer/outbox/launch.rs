@@ -125,8 +125,7 @@ impl<R: SentRequest> InFlight<R> {
         let link = self.links.get(broker);
         let first = lane.queued.front_mut().expect("it was planned");
         let ready = if link.added.is_some() { &first.entries } else { &first.entries[..1] };
-        let (count, is_keyless_trial) =
-            topic.keyless.next_request(ready, queue.host(), topic.key_in_header, now);
+        let (count, key_check) = topic.keyless.next_request(ready, &queue, topic.key_in_header, now);
         let mut batch = match count < first.entries.len() {
             true => first.split_front(count),
             false => lane.queued.pop_front().expect("it was planned"),
@@ -153,7 +152,7 @@ impl<R: SentRequest> InFlight<R> {
             was_batch_frame: topic.key_in_header.needs_batch_frame(&batch.entries),
             was_ambiguous: std::mem::replace(&mut batch.history.ambiguous, true),
             is_reply: batch.entries[0].message.kind() == Kind::Reply,
-            is_keyless_trial,
+            key_check,
             meter: topic.meter.clone(),
             sent: now,
             deadline: clock::after(now, limit),

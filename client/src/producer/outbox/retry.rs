@@ -25,6 +25,8 @@ pub(crate) enum Fault {
     Unavailable,
     /// The broker does not serve this topic or queue, so the route may be stale.
     WrongPlace,
+    /// A new topic of the same name has confirmed the batch, and may not have kept all of it.
+    Remade,
     /// A proxy wants the order key in the header, or out of it.
     WrongType,
     /// Some message is not acceptable, or all together are too large.
@@ -39,6 +41,7 @@ impl Fault {
                 ErrorKind::Busy => Self::Busy,
                 // The request was too large for a frame.
                 ErrorKind::InvalidInput => Self::Illegal,
+                ErrorKind::NoRoute => Self::Remade,
                 _ if may_have_run => Self::Unanswered,
                 _ => Self::Unsent,
             };
@@ -47,7 +50,7 @@ impl Fault {
             Refusal::Busy => Self::Busy,
             Refusal::GoingAway => Self::GoingAway,
             Refusal::WrongMessageType => Self::WrongType,
-            Refusal::BadMessage => Self::Illegal,
+            Refusal::BadMessage | Refusal::NeedsKey => Self::Illegal,
             Refusal::WrongPlace | Refusal::Forbidden | Refusal::NoTopic => Self::WrongPlace,
             Refusal::Unavailable => Self::Unavailable,
             Refusal::Failed | Refusal::Stalled | Refusal::NotReady | Refusal::Expired => Self::Erred,
@@ -56,7 +59,7 @@ impl Fault {
     }
 
     pub fn is_ambiguous(self) -> bool {
-        matches!(self, Self::Unanswered | Self::Erred)
+        matches!(self, Self::Unanswered | Self::Erred | Self::Remade)
     }
 
     /// How long to keep other sends from a broker that has now failed `failures` times in a row.

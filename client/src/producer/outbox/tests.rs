@@ -132,7 +132,7 @@ impl Run {
         sent.sends.iter().for_each(|send| self.sends[*send].is_confirmed = true);
         self.in_flight.learn(attempt.queue.host(), Some("".into()));
         self.in_flight.stored(attempt, 0, Default::default(), self.now);
-        self.in_flight.post_receipts(&mut self.outbox);
+        self.in_flight.post_receipts(&mut self.outbox, self.now);
         self.in_flight.take_posted().for_each(drop);
     }
 

@@ -15,8 +15,6 @@ use super::Remoting;
 use crate::model::{Queue, Refusal, Result};
 use crate::support::{Mutex, clock};
 
-/// The group's subscription is missing or stale, which a broker says only after it has found no ban.
-const SUBSCRIPTION_FLAWS: [i32; 4] = [code::SUBSCRIPTION_NOT_EXIST, code::SUBSCRIPTION_NOT_LATEST, 27, 28];
 /// How soon a broker is asked again that could not tell, as it had had no heartbeat from the group.
 const UNHEARD_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -75,10 +73,8 @@ impl Bans {
             {
                 (None, self.interval.min(UNHEARD_INTERVAL))
             }
-            Err(error)
-                if error.is(Refusal::Unsupported)
-                    || error.code().is_some_and(|code| SUBSCRIPTION_FLAWS.contains(&code)) =>
-            {
+            // A broker looks at the subscription only after it has found no ban.
+            Err(error) if error.is(Refusal::Unsupported) || error.is(Refusal::NoSubscription) => {
                 (None, self.interval)
             }
             Err(error) => {

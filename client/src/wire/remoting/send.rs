@@ -70,12 +70,14 @@ pub(crate) struct SendRequest<'a> {
     pub added: Option<&'a str>,
     pub born_millis: i64,
     pub key_in_header: KeyInHeader,
+    /// Sends only a stand-in with no key, to see why the broker refuses it.
+    pub is_probe: bool,
 }
 
 impl SendRequest<'_> {
     pub fn encode(&self, config: &ProducerConfig, buffers: &Buffers) -> Request {
         let first = &self.entries[0];
-        let is_batch = self.key_in_header.needs_batch_frame(self.entries);
+        let is_batch = self.key_in_header.needs_batch_frame(self.entries) && !self.is_probe;
         let kind = first.message.kind();
         let mut header = Header::new(match kind {
             // ACL 1.0 checks no topic under this code. It is the field `m` that makes a request a batch.
@@ -107,6 +109,13 @@ impl SendRequest<'_> {
                 fields.push("i", &only_key);
             }
             self.batch_body(buffers)
+        } else if self.is_probe {
+            // A broker looks for the key first, and then refuses properties that no record can hold.
+            let mut too_long = String::new();
+            properties::push(&mut too_long, "probe", &"?".repeat(properties::MAX_SIZE));
+            fields.push("h", "0");
+            fields.push("i", &too_long);
+            vec![bytes::Bytes::from_static(b"?")]
         } else {
             first.message.get_flag().push_to("h", fields);
             let mut tail = Cow::from(&self.topic.properties_tail);

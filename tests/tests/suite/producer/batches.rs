@@ -193,10 +193,7 @@ async fn queues_that_wait_in_line_leave_without_a_reply_and_keep_their_order(clu
 
     let receipts = send_all(&scene.producer, keyed(200..3000)).await;
     for (number, receipt) in (200..).zip(receipts) {
-        let after_warm_up = u64::from(receipt.queue().id() == 0);
-        assert_eq!(
-            (u64::from(receipt.queue().id()), receipt.offset()),
-            (number % 200, number / 200 + after_warm_up)
-        );
+        // Each queue's first message is the warm-up's.
+        assert_eq!((u64::from(receipt.queue().id()), receipt.offset()), (number % 200, number / 200 + 1));
     }
 }

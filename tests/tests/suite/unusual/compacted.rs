@@ -1,11 +1,15 @@
 //! Topics with `cleanup.policy=COMPACTION`. `special/unusual/` has those whose messages have expired.
 
+use liftmq_remoting::protocol::Frame;
+
 use super::*;
 
 behaviour!(
     [mock, apache5]
     a_message_with_no_key_fails_also_among_others,
     a_retry_is_of_the_message_that_failed,
+    a_topic_that_is_made_again_as_compacted_confirms_no_message_without_a_key,
+    an_ordered_message_with_no_key_fails_where_only_batches_may_have_an_order_key,
 );
 behaviour!(messages_with_no_key_are_batched_on_a_plain_topic);
 
@@ -32,6 +36,37 @@ async fn a_message_with_no_key_fails_also_among_others(cluster: Cluster) {
     assert_eq!(refused, [500, 501, 700]);
     assert_eq!(cluster.stored(&topic).await.len(), 997);
     assert!(net.requests(SENDS).len() < 100, "those with keys are still batched");
+}
+
+async fn a_topic_that_is_made_again_as_compacted_confirms_no_message_without_a_key(cluster: Cluster) {
+    let (topic, admin) = (cluster.topic_on(&[BROKER_A], 2).await, admin(&cluster).await);
+    let producer = started(cluster.producer()).await;
+    send_all(&producer, numbered(&topic, 0..10)).await;
+    admin.delete_topic(&topic).await.unwrap();
+    cluster.put_topic_with(&topic, &[BROKER_A], 2, |put| put.attributes = COMPACTED.into()).await;
+    for _ in 0..2 {
+        for result in producer.send_batch(numbered(&topic, 0..10)).await {
+            assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidMessage);
+        }
+    }
+}
+
+/// A proxy is like that for a topic of type `NORMAL`.
+async fn an_ordered_message_with_no_key_fails_where_only_batches_may_have_an_order_key(cluster: Cluster) {
+    let Stage { topic, net, .. } = stage_with(&cluster, COMPACTED).await;
+    let plain = cluster.topic_on(&[BROKER_A], 1).await;
+    net.on(SENDS)
+        .when(|request| request.header.fields.get("i").is_some_and(|text| text.contains("__SHARDINGKEY")))
+        .answer_with(|_| Frame::failure(code::MESSAGE_ILLEGAL, "TopicMessageType validate failed"));
+    let producer = started(net.producer()).await;
+    producer.send(Message::new(&topic, "kept").order_key(1).key("k")).await.unwrap();
+    let error = producer.send(Message::new(&topic, "refused").order_key(1)).await.unwrap_err();
+    assert_eq!((error.kind(), error.outcome()), (ErrorKind::InvalidMessage, Outcome::NotStored));
+    assert_mentions(&error, &["key is missing"]);
+
+    send_all(&producer, numbered(&plain, 0..200).map(|message| message.order_key(1))).await;
+    assert_eq!(numbers(&cluster.stored(&plain).await), Vec::from_iter(0..200));
+    assert!(net.requests(SENDS).len() < 100, "a plain topic still gets batches");
 }
 
 async fn messages_with_no_key_are_batched_on_a_plain_topic(cluster: Cluster) {
