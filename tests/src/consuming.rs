@@ -52,6 +52,16 @@ macro_rules! consumer_kind {
     };
 }
 
+/// Like [`patient_push`], with only the settings that gRPC has. A broker starts a new group at the first
+/// message of a queue that is still in memory.
+pub fn grpc_push(group: &str, address: &str) -> PushConsumerBuilder {
+    PushConsumer::builder(group).name_server(address).request_timeout(PATIENCE).retry_delay(QUICK / 10)
+}
+
+pub fn grpc_pop(group: &str, address: &str) -> PopConsumerBuilder {
+    PopConsumer::builder(group).name_server(address).request_timeout(PATIENCE).retry_delay(QUICK / 10)
+}
+
 consumer_kind!(patient_push, PushConsumer, PushConsumerBuilder, commit_interval);
 consumer_kind!(patient_pull, PullConsumer, PullConsumerBuilder, commit_interval);
 consumer_kind!(patient_pop, PopConsumer, PopConsumerBuilder);

@@ -66,7 +66,7 @@ impl Admin {
     pub async fn name_servers(&self) -> Result<Vec<NameServerInfo>> {
         let instance = &self.0.lifecycle.running("list name servers")?.instance;
         let ask = |address: String| async move {
-            let answer = instance.wire.call(&address, &GetClusterInfo {}).await;
+            let answer = instance.remoting.call(&address, &GetClusterInfo {}).await;
             let listed = answer.map(|info| info.0.broker_addr_table.into_iter());
             let brokers = listed.map(|listed| listed.map(|(name, data)| (name, data.cluster)).collect());
             NameServerInfo { address, brokers }
@@ -78,9 +78,9 @@ impl Admin {
 impl Session {
     /// Waits for a broker that has only just started.
     async fn status(&self, address: &str) -> Result<BTreeMap<String, String>> {
-        let give_up_at = self.instance.wire.request_deadline();
+        let give_up_at = self.instance.remoting.request_deadline();
         loop {
-            match self.instance.wire.call(address, &GetRuntimeInfo {}).await {
+            match self.instance.remoting.call(address, &GetRuntimeInfo {}).await {
                 Err(error) if error.is(Refusal::NotReady) && Instant::now() < give_up_at => {
                     tokio::time::sleep(crate::support::clock::jitter(STATUS_RETRY)).await;
                 }

@@ -100,7 +100,7 @@ impl Admin {
 impl Session {
     /// The outer result says whether a copy was stored. The inner one fails if that is a dead letter again.
     async fn replay(&self, letters: &Queue, record: &Record, to: ReplayTo) -> Result<Result<()>> {
-        let wire = &self.instance.wire;
+        let wire = &self.instance.remoting;
         let replayed = async {
             let group = record.topic().strip_prefix(names::DEAD_LETTER_PREFIX);
             let (group, origin) =

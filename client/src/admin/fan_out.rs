@@ -109,7 +109,7 @@ impl Session {
     /// Fails with one error that names every failure, and has the kind of the first.
     pub(super) async fn tell<C: Command + Sync>(&self, addresses: &[String], command: &C) -> Result<()> {
         let calls: Vec<_> =
-            addresses.iter().map(|address| self.instance.wire.call(address, command)).collect();
+            addresses.iter().map(|address| self.instance.remoting.call(address, command)).collect();
         let errors: Vec<_> = join_all(calls).await.into_iter().filter_map(Result::err).collect();
         let all: Vec<_> = errors.iter().map(Error::to_string).collect();
         errors.first().map_or(Ok(()), |first| Err(first.reworded(all.join("; "))))

@@ -105,7 +105,7 @@ impl Admin {
                 retry_max_times: max_retries.or(old.retry_max_times),
                 ..old
             };
-            session.instance.wire.call_master(&broker, &PutGroup { config }).await
+            session.instance.remoting.call_master(&broker, &PutGroup { config }).await
         };
         let updated = async { ask_each(&session.brokers().await?, put).await?.complete().map(drop) };
         updated.await.map_err(|error| error.context(format_args!("cannot set up group {group}")))
@@ -125,6 +125,6 @@ impl Admin {
 
 impl Session {
     async fn group_configs(&self, broker: &Broker) -> Result<BTreeMap<String, GroupConfig>> {
-        Ok(self.instance.wire.call_master(broker, &GetGroupConfigs {}).await?.0.subscription_group_table)
+        Ok(self.instance.remoting.call_master(broker, &GetGroupConfigs {}).await?.0.subscription_group_table)
     }
 }

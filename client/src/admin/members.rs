@@ -109,14 +109,14 @@ impl Session {
     /// Nothing while the group has no member.
     pub(super) async fn connections(&self, broker: &Broker, group: &str) -> Result<Option<GroupConnections>> {
         let request = GetGroupConnections { group: group.into(), broker_name: broker.name.to_string() };
-        let view = unless(Refusal::NoMembers, self.instance.wire.call_master(broker, &request).await)?;
+        let view = unless(Refusal::NoMembers, self.instance.remoting.call_master(broker, &request).await)?;
         Ok(view.map(|view| view.0).filter(|view| !view.connection_set.is_empty()))
     }
 
     async fn member(&self, broker: &Broker, group: &str, member: &MemberConnection) -> MemberInfo {
         let request =
             GetRunningInfo { group: group.into(), client_id: member.client_id.clone(), stack_traces: false };
-        let report = self.instance.wire.call_master(broker, &request).await.map(|info| {
+        let report = self.instance.remoting.call_master(broker, &request).await.map(|info| {
             let pulled =
                 info.0.mq_table.0.iter().filter(|(_, progress)| !progress.dropped).map(|(queue, _)| queue);
             let popped = info.0.mq_pop_table.iter().flat_map(|table| &table.0).map(|(queue, _)| queue);

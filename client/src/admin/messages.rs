@@ -111,7 +111,7 @@ impl Session {
     }
 
     pub(super) fn remote<'a>(&'a self, group: &'a str, queue: &'a Queue) -> RemoteQueue<'a> {
-        RemoteQueue::new(&self.instance.wire, group, queue).master_first()
+        RemoteQueue::new(&self.instance.remoting, group, queue).master_first()
     }
 
     /// The records from `offset` on, each with its offset, and the offset after them.
@@ -166,7 +166,7 @@ impl Session {
             end_timestamp: i64::MAX,
         };
         let ask = |broker: Arc<Broker>| async move {
-            let reply = unless(Refusal::NotFound, self.instance.wire.call_any(&broker, request).await)?;
+            let reply = unless(Refusal::NotFound, self.instance.remoting.call_any(&broker, request).await)?;
             let (mut records, mut errors) = (Vec::new(), Vec::new());
             let reply = reply.unwrap_or_default().records;
             let is_wanted = |record: &Record| record.topic() == topic && matches(record, key);
@@ -224,7 +224,7 @@ impl Session {
         id: OffsetId,
     ) -> Result<Option<Record>> {
         let request = ViewMessage { topic: topic.into(), commit_log_offset: id.commit_log_offset };
-        match self.instance.wire.call_any(broker, &request).await {
+        match self.instance.remoting.call_any(broker, &request).await {
             Ok(mut reply) => {
                 Ok(Record::split_from(&mut reply).ok().filter(|record| record.offset_id() == id))
             }

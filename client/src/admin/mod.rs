@@ -75,6 +75,9 @@ impl AdminBuilder {
     /// Checks the settings. Nothing connects before the first call.
     pub fn build(self) -> Result<Admin> {
         let (settings, listener) = (self.settings.checked()?, self.listener);
+        if settings.is_grpc() {
+            return Err(crate::Error::needs_remoting("`Admin`"));
+        }
         Ok(Admin(Arc::new(Inner { settings, listener, lifecycle: Lifecycle::new("admin") })))
     }
 }
@@ -94,7 +97,7 @@ impl Admin {
             registration.register(session.clone());
             let task = events.beside(async move {
                 stop.cancelled().await;
-                let deadline = registration.instance.wire.request_deadline();
+                let deadline = registration.instance.remoting.request_deadline();
                 registration.release(deadline).await;
                 Ok(())
             });

@@ -87,7 +87,8 @@ impl Admin {
 
 impl Session {
     pub(super) async fn ranges(&self, broker: &Arc<Broker>, topic: &str) -> Result<Vec<QueueRange>> {
-        let stats = self.instance.wire.call_master(broker, &GetTopicStats { topic: topic.into() }).await?.0;
+        let stats =
+            self.instance.remoting.call_master(broker, &GetTopicStats { topic: topic.into() }).await?.0;
         let ranges = stats.offset_table.0.iter().map(|(queue, range)| QueueRange {
             queue: self.queue(queue),
             first: offset_of(range.min_offset),
@@ -139,7 +140,7 @@ impl Session {
     /// An empty `topic` stands for all on which the group has offsets.
     pub(super) async fn lags(&self, broker: &Arc<Broker>, group: &str, topic: &str) -> Result<Vec<QueueLag>> {
         let request = GetConsumeStats { group: group.into(), topic: topic.into() };
-        let stats = self.instance.wire.call_master(broker, &request).await?.0;
+        let stats = self.instance.remoting.call_master(broker, &request).await?.0;
         let asks = Vec::from_iter(stats.offset_table.0.iter().map(|(queue, lag)| {
             let lag = QueueLag {
                 queue: self.queue(queue),

@@ -178,7 +178,7 @@ impl Session {
 
     /// A broker that does not assign offsets would ignore the queue and offset, and move the whole topic.
     async fn method(&self, broker: &Broker, reset: &Reset, group: &str) -> Result<Method> {
-        let assigns = match self.instance.wire.call_master(broker, &GetBrokerConfig {}).await {
+        let assigns = match self.instance.remoting.call_master(broker, &GetBrokerConfig {}).await {
             Ok(config) => {
                 String::from_utf8_lossy(&config).lines().any(|line| line == "useServerSideResetOffset=true")
             }
@@ -209,8 +209,12 @@ impl Session {
             ResetOffsets { topic: topic.into(), group: group.into(), force: true, ..ResetOffsets::default() };
         let mut changes = plan.changes.clone();
         if let Method::Push(timestamp) = plan.method {
-            let moved =
-                self.instance.wire.call_master(&plan.broker, &ResetOffsets { timestamp, ..request }).await?.0;
+            let moved = self
+                .instance
+                .remoting
+                .call_master(&plan.broker, &ResetOffsets { timestamp, ..request })
+                .await?
+                .0;
             for (queue, offset) in &moved.offset_table.0 {
                 let named = changes.iter_mut().filter(|change| change.queue == self.queue(queue));
                 named.for_each(|change| change.to = offset_of(*offset));
@@ -227,7 +231,7 @@ impl Session {
             } else {
                 let (queue_id, offset) = (Some(queue.id() as i32), Some(*to as i64));
                 self.instance
-                    .wire
+                    .remoting
                     .call_master(&plan.broker, &ResetOffsets { queue_id, offset, ..request.clone() })
                     .await?;
             }

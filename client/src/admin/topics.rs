@@ -169,8 +169,9 @@ impl Admin {
     pub async fn topic_groups(&self, topic: &str) -> Result<Partial<Vec<String>>> {
         let (session, topic) = self.for_topic("list a topic's groups", topic)?;
         let request = &GetTopicGroups { topic };
-        let ask =
-            |broker: Arc<Broker>| async move { session.instance.wire.call_master(&broker, request).await };
+        let ask = |broker: Arc<Broker>| async move {
+            session.instance.remoting.call_master(&broker, request).await
+        };
         let answers = ask_each(&session.hosts(&request.topic).await?, ask).await?;
         Ok(answers.map(|lists| session.own_names(lists.into_iter().flat_map(|list| list.0.group_list))))
     }
@@ -212,7 +213,7 @@ impl Admin {
 
 impl Session {
     async fn topic_config(&self, broker: &Broker, topic: &str) -> Result<Option<TopicConfig>> {
-        let wire = &self.instance.wire;
+        let wire = &self.instance.remoting;
         if wire.is_v5(broker).await? {
             let one = wire.call_master(broker, &GetTopicConfig { topic: topic.into() }).await;
             match unless(Refusal::NoTopic, one) {
@@ -247,7 +248,7 @@ impl Session {
             }
             let old = self.topic_config(&broker, topic).await?;
             let (is_new, request) = (old.is_none(), settings.request(topic, old)?);
-            self.instance.wire.call_master(&broker, &request).await?;
+            self.instance.remoting.call_master(&broker, &request).await?;
             Ok((broker, request, is_new))
         };
         let stored = ask_each(&brokers, put).await?;
@@ -262,7 +263,7 @@ impl Session {
         let stored = stored.complete()?;
         listed?;
 
-        let deadline = self.instance.wire.request_deadline();
+        let deadline = self.instance.remoting.request_deadline();
         loop {
             let route = self.instance.routes.fresh(topic).await;
             let listed = route.as_ref().map_or(&[][..], |route| &route.raw.queue_datas);

@@ -25,9 +25,11 @@ macro_rules! consumer_service {
             /// How far it is behind, over this member's queues or, with POP, over all of the group's.
             ///
             /// It asks a broker only about queues whose pulls do not say where they end, and fails if that
-            /// broker does. Cancel safe.
+            /// broker does. It does not work over gRPC, or for lite topics. Cancel safe.
             pub async fn total_lag(&self) -> Result<$crate::Lag, $crate::Error> {
-                let (lag, result) = self.inner.lifecycle.running("read a lag")?.lag().await;
+                let consumer = self.inner.lifecycle.running("read a lag")?;
+                consumer.require_offsets("`total_lag`")?;
+                let (lag, result) = consumer.lag().await;
                 result.map(|()| lag)
             }
 
@@ -78,19 +80,25 @@ macro_rules! queue_owner_service {
             }
 
             /// The queues that this member has now, without the retry topic's. Changes are reported
-            /// as [`Event::AssignmentChanged`](crate::Event::AssignmentChanged).
+            /// as [`Event::AssignmentChanged`](crate::Event::AssignmentChanged). Over gRPC, and with lite
+            /// topics, no member owns a queue.
             pub fn assignment(&self) -> Vec<$crate::Queue> {
                 self.inner
                     .lifecycle
                     .started()
+                    .filter(|consumer| !consumer.group.options().is_leased)
                     .map(|consumer| consumer.queues().assignment())
                     .unwrap_or_default()
             }
 
             /// Commits what is finished now, rather than at the next interval. Fails unless every
             /// offset is stored, as when an orderly queue's lock is stale. Cancel safe.
+            ///
+            /// It also fails over gRPC and with lite topics, where each message is acknowledged as it ends.
             pub async fn commit(&self) -> Result<(), $crate::Error> {
-                self.inner.lifecycle.running("commit")?.queues().commit().await
+                let consumer = self.inner.lifecycle.running("commit")?;
+                consumer.require_offsets("`commit`")?;
+                consumer.queues().commit().await
             }
 
             /// Stops handing over messages, cancels those that are out and waits for them through the

@@ -22,7 +22,7 @@ use crate::consumer::source::queues::{QueueSource, Rebalancer};
 use crate::instance::{Lifecycle, Member, Registration, Role};
 use crate::model::{ConsumerStats, Error, ErrorKind, Filter, Health, Lag, Problem, Result};
 use crate::observe::{ConsumeObserver, LagMeter, Reporter};
-use crate::settings::{ConsumerConfig, Style};
+use crate::settings::ConsumerConfig;
 use crate::support::clock;
 
 /// The most of a shutdown's time that is kept back from handlers, for committing and leaving.
@@ -86,15 +86,15 @@ impl Consumer {
             registration.instance.tracer(),
             settings.namespace.unwrap(&options.group),
         );
-        let deliverer = Arc::new(SharedDeliverer::new(options, observer.meter(), reporter.clone()));
-        let group = Arc::new(Group::new(config.clone(), &registration, reporter).await?);
-        let source = match options.style {
-            Style::Pop => {
+        let group = Arc::new(Group::new(config.clone(), &registration, reporter.clone()).await?);
+        // The group's own settings may have changed the options.
+        let config = group.config.clone();
+        let deliverer = Arc::new(SharedDeliverer::new(&config.options, observer.meter(), reporter));
+        let source = match config.options.is_leased {
+            true => {
                 Source::Leases(Arc::new(LeaseSource::new(group.clone(), deliverer.clone(), stop.clone())))
             }
-            Style::Push | Style::Pull => {
-                Source::Queues(Arc::new(QueueSource::new(group.clone(), deliverer.clone())))
-            }
+            false => Source::Queues(Arc::new(QueueSource::new(group.clone(), deliverer.clone()))),
         };
         group.options().warning.iter().for_each(|warning| group.reporter.error(warning.clone()));
         let workers = Arc::new(Workers {
@@ -118,14 +118,22 @@ impl Consumer {
                 rebalancer.round().await;
                 SourceTask::Queues(rebalancer)
             }
-            Source::Leases(leases) => SourceTask::Leases(LeaseTask::new(leases.clone())),
+            Source::Leases(leases) => {
+                let mut task = LeaseTask::new(leases.clone());
+                tokio::select! {
+                    biased;
+                    started = leases.first_receives() => started?,
+                    () = task.run() => {}
+                }
+                SourceTask::Leases(task)
+            }
         };
 
         let (running, lag_meter) = (consumer.clone(), consumer.workers.observer.lag_meter());
         let task = events.beside(async move {
             let mut tasks = running.workers.spawn();
             tasks.spawn(running.deliverer.clone().run_timer());
-            if cfg!(feature = "metrics") {
+            if cfg!(feature = "metrics") && running.require_offsets("").is_ok() {
                 tasks.spawn(
                     stop.clone().run_until_cancelled_owned(running.clone().export_lag(lag_meter)).map(drop),
                 );
@@ -173,7 +181,7 @@ impl Consumer {
             }
             std::future::pending().await
         };
-        let undone = if options.style == Style::Pop {
+        let undone = if options.is_leased {
             "all messages were acknowledged or given back"
         } else {
             "all offsets were committed"
@@ -203,7 +211,12 @@ impl Consumer {
         }
     }
 
-    /// For the handles of push and pull consumers.
+    /// Fails if `what` cannot be done, as this consumer cannot see its group's offsets.
+    pub fn require_offsets(&self, what: &str) -> Result<()> {
+        if self.group.config.settings.is_grpc() { Err(Error::needs_remoting(what)) } else { Ok(()) }
+    }
+
+    /// For the handles of push and pull consumers that own queues.
     pub fn queues(&self) -> &QueueSource {
         let Source::Queues(queues) = &self.source else { unreachable!("a POP consumer owns no queues") };
         queues
@@ -217,6 +230,9 @@ impl Consumer {
 
     pub fn set_paused(&self, is_paused: bool) {
         self.deliverer.with(|deliverer| deliverer.set_paused(is_paused));
+        if let Source::Leases(leases) = &self.source {
+            leases.update_queues();
+        }
     }
 
     pub fn stats(&self) -> ConsumerStats {
@@ -264,13 +280,20 @@ impl Consumer {
                 "a consumer with assigned queues cannot also subscribe; assign none first",
             ));
         }
-        self.group.subscribe(topic, filter).await?;
+        let (topic, replaced) = self.group.subscribe(topic, filter).await?;
         self.apply_subscriptions().await;
+        if let Source::Leases(leases) = &self.source
+            && let Err(error) = leases.first_receives().await
+        {
+            self.group.set_subscription(&topic, replaced);
+            leases.update_queues();
+            return Err(error);
+        }
         Ok(())
     }
 
     pub async fn unsubscribe(&self, topic: &str) -> Result<()> {
-        self.group.unsubscribe(topic)?;
+        self.group.set_subscription(&self.group.config.settings.namespace.topic(topic)?, None);
         self.apply_subscriptions().await;
         self.group.leave_if_unsubscribed().await;
         Ok(())

@@ -37,29 +37,32 @@ macro_rules! consumer_builder {
             /// Fails `start` if the group's live members subscribe differently, rather than only reporting it.
             pub fn strict_subscriptions(mut self) -> Self {
                 self.options.strict_subscriptions = true;
+                self.options.remoting_setting = Some("`strict_subscriptions`");
                 self
             }
 
             /// Sets where a group starts on a topic for which it has no offsets. Default: the end.
             pub fn start_from(mut self, start: $crate::StartFrom) -> Self {
                 self.options.start_from = start;
+                self.options.remoting_setting = Some("`start_from`");
                 self
             }
 
             /// Dead-letters a message that still fails after this many redeliveries. Default: 16,
-            /// but no limit for an orderly or a pull consumer.
+            /// but no limit for an orderly or a pull consumer. Over gRPC, the group's limit is the default
+            /// and the most.
             pub fn max_retries(mut self, retries: u32) -> Self {
                 self.options.max_retries = Some(retries);
                 self
             }
 
             /// Sets the first wait before a redelivery that the consumer times itself. It doubles with
-            /// each failure, up to 30 times this. Default: 1 s.
+            /// each failure, up to 30 times this. Default: 1 s or, over gRPC, the group's retry policy.
             ///
             /// A concurrent push consumer that shares queues leaves its retries to the broker, whose first
             /// wait is 10 s. For shorter ones, give it a [`retry_policy`](Self::retry_policy).
             pub fn retry_delay(mut self, delay: std::time::Duration) -> Self {
-                self.options.retry_delay = delay;
+                self.options.retry_delay = Some(delay);
                 self
             }
 
@@ -104,6 +107,7 @@ macro_rules! queue_owner_settings {
         /// Sets how members share the queues. All members must use the same. Default: [`Average`](crate::allocator::Average).
         pub fn allocator(mut self, allocator: impl $crate::Allocator) -> Self {
             self.options.allocator = std::sync::Arc::new(allocator);
+            self.options.remoting_setting = Some("an `allocator`");
             self
         }
 
@@ -111,6 +115,7 @@ macro_rules! queue_owner_settings {
         /// [`offset_file`](Self::offset_file).
         pub fn broadcast(mut self) -> Self {
             self.options.broadcast = true;
+            self.options.remoting_setting = Some("`broadcast`");
             self
         }
 
@@ -223,9 +228,7 @@ macro_rules! handler_settings {
         /// To the broker it is an [`orderly`](Self::orderly) consumer. A failed message is retried in place,
         /// and only its own key waits. A crash repeats what was handled past a queue's oldest unfinished message.
         pub fn orderly_by_key(mut self) -> Self {
-            self.options.orderly = true;
-            self.options.key_of =
-                Some(std::sync::Arc::new(|message| $crate::model::hash_key(message.order_key())));
+            self.options.order_by_key();
             self
         }
 

@@ -86,6 +86,13 @@ pub(crate) trait Member: Send + Sync + 'static {
     /// The group's members may have changed.
     fn rebalance(&self) {}
 
+    /// A gRPC proxy asks about a half message, which has this transaction id.
+    #[cfg(feature = "grpc")]
+    fn check_transaction(&self, _half: liftmq_remoting::protocol::Record, _proxy: &Arc<str>, _id: String) {}
+
+    /// Another member has taken a lite topic that only one may have.
+    fn lite_topic_lost(&self, _name: &str) {}
+
     /// Serves the requests that brokers address to this member's group.
     fn handler(&self) -> Option<&dyn Handler> {
         None

@@ -11,6 +11,8 @@ mod name_servers;
 mod registry;
 mod replies;
 mod routes;
+#[cfg(feature = "grpc")]
+mod sessions;
 mod trace_sender;
 mod unregister;
 
@@ -19,6 +21,7 @@ use std::sync::{Arc, Weak};
 use heartbeat::Heartbeats;
 use incoming::Incoming;
 pub(crate) use lifecycle::Lifecycle;
+use liftmq_remoting::protocol::command::ConsumerData;
 use liftmq_remoting::protocol::names::RETRY_PREFIX;
 use liftmq_remoting::protocol::{MAX_FRAME_SIZE, Record};
 use liftmq_remoting::simulation;
@@ -32,18 +35,23 @@ use tokio::runtime::Handle;
 use trace_sender::TraceSender;
 pub(crate) use unregister::unregister;
 
-use crate::model::{Brokers, Health, Queue, Received, Result, State};
+use crate::model::{Broker, Brokers, GroupSettings, Health, Queue, Received, Result, State};
 use crate::observe::Tracer;
 use crate::settings::Settings;
 use crate::support::Tasks;
-use crate::wire::remoting::{Dialler, Remoting};
+#[cfg(feature = "grpc")]
+use crate::wire::grpc::Grpc;
+use crate::wire::remoting::Remoting;
+use crate::wire::{Dialler, Wire};
 
 pub(crate) struct Instance {
     pub settings: Settings,
     pub client_id: String,
     /// Runs every task, whichever runtime a handle is called from.
     pub tasks: Tasks,
-    pub wire: Arc<Remoting>,
+    pub wire: Wire,
+    /// For what only remoting can do. Over gRPC, it fails every request.
+    pub remoting: Arc<Remoting>,
     pub brokers: Arc<Brokers>,
     pub name_servers: Arc<NameServers>,
     pub routes: Arc<Routes>,
@@ -51,42 +59,59 @@ pub(crate) struct Instance {
     pub replies: Replies,
     members: Arc<Members>,
     trace_sender: Option<Arc<TraceSender>>,
+    /// Over gRPC, these run in place of the heartbeats.
+    #[cfg(feature = "grpc")]
+    sessions: Option<Arc<sessions::Sessions>>,
 }
 
 impl Instance {
     fn launch(settings: &Settings, runtime: Handle, tracer: Option<Arc<Tracer>>) -> Result<Arc<Self>> {
         let (dial, tasks, client_id) =
-            (Dialler::new(settings)?, Tasks::new(runtime), client_id(&settings.client_name));
-        let (brokers, members) = (Arc::<Brokers>::default(), Arc::<Members>::default());
+            (Arc::new(Dialler::new(settings)?), Tasks::new(runtime), client_id(&settings.client_name));
+        let (brokers, members) = (Arc::new(Brokers::new(settings.is_grpc())), Arc::<Members>::default());
         let instance = Arc::new_cyclic(|instance: &Weak<Self>| {
-            let wire =
-                Arc::new(Remoting::new(settings, dial, Arc::new(Incoming::new(instance.clone())), &tasks));
-            let name_servers = Arc::new(NameServers::new(settings, &wire, &brokers));
-            let routes = Arc::new(Routes::new(settings, &name_servers, &brokers, &members));
+            let incoming = Arc::new(Incoming::new(instance.clone()));
+            let remoting = Arc::new(Remoting::new(settings, dial.clone(), incoming, &tasks));
+            let wire = Wire::Remoting(remoting.clone());
+            #[cfg(feature = "grpc")]
+            let grpc = settings.is_grpc().then(|| Arc::new(Grpc::new(settings, &client_id, dial, &tasks)));
+            #[cfg(feature = "grpc")]
+            let wire = grpc.clone().map_or(wire, Wire::Grpc);
+            let name_servers = Arc::new(NameServers::new(settings, &remoting, &brokers));
+            let routes = Arc::new(Routes::new(settings, wire.clone(), &name_servers, &brokers, &members));
             let heartbeats =
-                Arc::new(Heartbeats::new(settings, &client_id, &wire, &routes, &brokers, &members));
+                Arc::new(Heartbeats::new(settings, &client_id, &remoting, &routes, &brokers, &members));
             let trace_sender = tracer.map(|tracer| {
                 let (wire, routes, members) = (wire.clone(), routes.clone(), members.clone());
                 let (namespace, turn) = (settings.namespace.clone(), Default::default());
                 Arc::new(TraceSender { tracer, namespace, wire, routes, members, turn })
             });
-            let (settings, replies) = (settings.clone(), Replies::default());
             Self {
-                settings,
+                #[cfg(feature = "grpc")]
+                sessions: grpc
+                    .map(|grpc| Arc::new(sessions::Sessions::new(grpc, settings, &routes, &members))),
+                settings: settings.clone(),
                 client_id,
                 tasks,
                 wire,
+                remoting,
                 brokers,
                 name_servers,
                 routes,
                 heartbeats,
-                replies,
+                replies: Replies::default(),
                 members,
                 trace_sender,
             }
         });
         let Self { tasks, members, .. } = &*instance;
-        tasks.spawn(instance.heartbeats.clone().run());
+        #[cfg(feature = "grpc")]
+        if let Some(sessions) = instance.sessions.clone() {
+            tasks.spawn(sessions.run());
+        }
+        if !settings.is_grpc() {
+            tasks.spawn(instance.heartbeats.clone().run());
+        }
         tasks.spawn(instance.routes.clone().run());
         if let Some(sender) = instance.trace_sender.clone() {
             tasks.spawn(sender.run());
@@ -108,8 +133,34 @@ impl Instance {
 
     fn halt(&self) {
         self.tasks.stop.cancel();
-        self.wire.pool.close();
+        self.remoting.pool.close();
         self.tasks.tracker.close();
+    }
+
+    /// Over gRPC, the settings of the group that a starting consumer is in.
+    #[cfg_attr(not(feature = "grpc"), allow(unused_variables))]
+    pub async fn group_settings(&self, consumer: ConsumerData) -> Result<Option<GroupSettings>> {
+        #[cfg(feature = "grpc")]
+        if let Some(sessions) = &self.sessions {
+            return sessions.greet(consumer).await.map(Some);
+        }
+        Ok(None)
+    }
+
+    /// Returns once `brokers`, or a proxy, know the members. `group` is the caller's, if it is a consumer.
+    pub async fn announce_to(&self, brokers: &[Arc<Broker>], group: Option<&str>) -> Result<()> {
+        #[cfg(feature = "grpc")]
+        if let Some(sessions) = &self.sessions {
+            return sessions.announce().await.map(drop);
+        }
+        self.heartbeats.announce_to(brokers, group).await
+    }
+
+    /// A request to `broker` has had no answer. Over gRPC, the wire has suspected the proxy already.
+    pub fn suspect(&self, broker: &Broker) {
+        if !broker.is_behind_proxy() {
+            self.heartbeats.suspect(broker);
+        }
     }
 
     pub fn tracer(&self) -> Option<Arc<Tracer>> {

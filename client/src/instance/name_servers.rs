@@ -172,12 +172,7 @@ impl NameServers {
         let zone = self.settings.zone.clone();
         let request =
             GetRoute { topic: topic.to_owned(), zone_mode: (!zone.is_empty()).then_some(true), zone };
-        let answers = self.ask(&request).await.map_err(|error| match error.kind() {
-            ErrorKind::NoRoute => {
-                error.context(format_args!("topic {topic} does not exist, so create it first"))
-            }
-            _ => error.context(format_args!("cannot find the route of topic {topic}")),
-        })?;
+        let answers = self.ask(&request).await?;
         Ok(self.merged(answers.into_iter().map(|answer| answer.0)))
     }
 

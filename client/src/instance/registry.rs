@@ -37,7 +37,9 @@ impl Registration {
         let shared = instances.iter().filter_map(Weak::upgrade).find(|instance| {
             // Two members of a group need two client ids, or each would take the same queues.
             let is_taken = matches!(role, Role::Consumer(_)) && instance.members.has_role(&role);
+            // A gRPC proxy knows a client id as one producer or one consumer.
             !instance.tasks.stop.is_cancelled()
+                && !settings.is_grpc()
                 && instance.tasks.runtime.id() == runtime.id()
                 && instance.settings == *settings
                 && !is_taken
@@ -103,9 +105,9 @@ impl Drop for Registration {
         drop(instances);
         if was_registered {
             let (instance, role) = (self.instance.clone(), self.role.clone());
-            self.instance
-                .tasks
-                .spawn(async move { unregister(&instance, &role, instance.wire.request_deadline()).await });
+            self.instance.tasks.spawn(async move {
+                unregister(&instance, &role, instance.remoting.request_deadline()).await
+            });
         }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
+use liftmq_remoting::protocol::command::TopicRoute;
 use liftmq_remoting::protocol::names::{AUTO_CREATE_TOPIC, RETRY_PREFIX};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -14,6 +15,7 @@ use super::name_servers::NameServers;
 use crate::model::{Broker, Brokers, ErrorKind, Event, Namespace, Result, Route};
 use crate::settings::Settings;
 use crate::support::{Mutex, clock};
+use crate::wire::Wire;
 
 /// The least time between the route refreshes that failed requests cause.
 const MIN_GAP: Duration = Duration::from_millis(250);
@@ -30,6 +32,7 @@ const IDLE_ROUTE_WAIT: Duration = Duration::from_millis(750);
 pub(crate) struct Routes {
     namespace: Namespace,
     refresh_interval: Duration,
+    wire: Wire,
     name_servers: Arc<NameServers>,
     brokers: Arc<Brokers>,
     members: Arc<Members>,
@@ -54,6 +57,7 @@ struct Entry {
 impl Routes {
     pub(super) fn new(
         settings: &Settings,
+        wire: Wire,
         name_servers: &Arc<NameServers>,
         brokers: &Arc<Brokers>,
         members: &Arc<Members>,
@@ -61,7 +65,18 @@ impl Routes {
         let (namespace, refresh_interval) = (settings.namespace.clone(), settings.route_refresh_interval);
         let (name_servers, brokers, members) = (name_servers.clone(), brokers.clone(), members.clone());
         let (entries, idle, wanted, wake) = Default::default();
-        Self { namespace, refresh_interval, name_servers, brokers, members, entries, idle, wanted, wake }
+        Self {
+            namespace,
+            refresh_interval,
+            wire,
+            name_servers,
+            brokers,
+            members,
+            entries,
+            idle,
+            wanted,
+            wake,
+        }
     }
 
     /// A member has a new topic, or a topic a new route. Shortly, missing routes are looked up and new
@@ -120,16 +135,30 @@ impl Routes {
             return result.clone();
         }
         let began = Instant::now();
-        let result = self.name_servers.look_up(topic).await.and_then(|raw| {
+        let result = self.look_up(topic).await.and_then(|raw| {
             let route = Route::new(topic, raw, &self.namespace, &self.brokers)?;
             Ok(self.install(topic, &entry, Arc::new(route)))
         });
         latest.insert((began, result)).1.clone()
     }
 
+    async fn look_up(&self, topic: &str) -> Result<TopicRoute> {
+        let found = match &self.wire {
+            Wire::Remoting(_) => self.name_servers.look_up(topic).await,
+            #[cfg(feature = "grpc")]
+            Wire::Grpc(grpc) => Box::pin(grpc.route(topic)).await,
+        };
+        found.map_err(|error| match error.kind() {
+            ErrorKind::NoRoute => {
+                error.context(format_args!("topic {topic} does not exist, so create it first"))
+            }
+            _ => error.context(format_args!("cannot find the route of topic {topic}")),
+        })
+    }
+
     /// The queues that a first send would create for `topic`, on the brokers that allow that.
     pub async fn template(&self, topic: &str, queues: i32) -> Result<Arc<Route>> {
-        let mut raw = self.name_servers.look_up(AUTO_CREATE_TOPIC).await?;
+        let mut raw = self.look_up(AUTO_CREATE_TOPIC).await?;
         for data in &mut raw.queue_datas {
             data.write_queue_nums = data.write_queue_nums.min(queues);
             data.read_queue_nums = data.write_queue_nums;

@@ -14,7 +14,7 @@ use super::routes::Routes;
 use crate::model::{Error, ErrorKind, Event, MessageId, Namespace, Result};
 use crate::observe::{TraceBatch, Tracer};
 use crate::support::clock;
-use crate::wire::remoting::Remoting;
+use crate::wire::Wire;
 
 const GROUP: &str = "_INNER_TRACE_PRODUCER";
 /// How long records gather, so that light traffic does not double its requests.
@@ -24,7 +24,7 @@ const LONGEST_FLUSH: Duration = Duration::from_secs(1);
 pub(super) struct TraceSender {
     pub tracer: Arc<Tracer>,
     pub namespace: Namespace,
-    pub wire: Arc<Remoting>,
+    pub wire: Wire,
     pub routes: Arc<Routes>,
     pub members: Arc<Members>,
     /// Held while records are on their way.
@@ -104,8 +104,8 @@ impl TraceSender {
         for queue in queues.iter().take(2) {
             (request.queue_id, request.broker_name) =
                 (Some(queue.id() as i32), queue.host().name.to_string());
-            match self.wire.call_master(queue.host(), &request).await {
-                Ok(_) => return Ok(()),
+            match self.wire.send_alone(queue.host(), &request).await {
+                Ok(()) => return Ok(()),
                 Err(error) => failure = error,
             }
         }

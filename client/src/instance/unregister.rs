@@ -27,6 +27,10 @@ const MEMBER_EXPIRY: Duration = Duration::from_secs(130);
 /// until they confirm. Meanwhile a new consumer of the group gets another instance and id, as a
 /// late request would remove it too.
 pub(crate) async fn unregister(instance: &Arc<Instance>, role: &Role, deadline: Instant) {
+    #[cfg(feature = "grpc")]
+    if let Some(sessions) = &instance.sessions {
+        return sessions.leave(deadline).await;
+    }
     let mut request = Unregister { client_id: instance.client_id.clone(), ..Unregister::default() };
     match role {
         Role::Producer(group) => {
@@ -59,7 +63,7 @@ pub(crate) async fn unregister(instance: &Arc<Instance>, role: &Role, deadline: 
 async fn leave(instance: &Instance, server: &Server, role: &Role, request: Unregister) {
     let request = Unregister { broker_name: server.broker.name.to_string(), ..request };
     let is_consumer = matches!(role, Role::Consumer(_));
-    let connection = || instance.wire.pool.existing(&server.address).map(|connection| connection.id());
+    let connection = || instance.remoting.pool.existing(&server.address).map(|connection| connection.id());
     let mut joined_on = None;
     for failures in 1.. {
         let turn = server.turn.lock().await;
@@ -83,8 +87,8 @@ async fn leave(instance: &Instance, server: &Server, role: &Role, request: Unreg
         }
         // This broker's heartbeats wait while an attempt runs, so the first attempts have a short time
         // limit.
-        let deadline = instance.wire.request_deadline().min(clock::deadline(WAIT * failures));
-        match instance.wire.call_by(&server.address, &request, deadline).await {
+        let deadline = instance.remoting.request_deadline().min(clock::deadline(WAIT * failures));
+        match instance.remoting.call_by(&server.address, &request, deadline).await {
             Err(error) if is_consumer && !error.is_denial() => drop(turn),
             _ => return,
         }

@@ -37,7 +37,7 @@ pub enum ErrorKind {
     Authentication,
     /// The credentials are good, but do not allow this.
     PermissionDenied,
-    /// The broker lacks the feature, or has it turned off.
+    /// The broker or the wire lacks the feature, or has it turned off.
     Unsupported,
     /// The broker stored the message, but has not yet flushed or replicated it.
     Unconfirmed,
@@ -84,6 +84,12 @@ impl Error {
         Self::new(ErrorKind::InvalidInput, text)
     }
 
+    /// `what` was asked of a service whose address is a gRPC proxy's.
+    pub(crate) fn needs_remoting(what: impl fmt::Display) -> Self {
+        let remedy = "give a name server's address, or a proxy's remoting port, in place of grpc://";
+        Self::new(ErrorKind::Unsupported, format!("{what} works only over remoting, not over gRPC; {remedy}"))
+    }
+
     /// A server's answer with this response code.
     pub(crate) fn refused(code: i32, refusal: Refusal, text: String) -> Self {
         Self(Arc::new(Details {
@@ -127,7 +133,7 @@ impl Error {
         self.0.kind
     }
 
-    /// RocketMQ's response code, if a server's answer is the cause.
+    /// RocketMQ's response code or, over gRPC, its status code, if a server's answer is the cause.
     pub fn code(&self) -> Option<i32> {
         self.0.refusal.map(|(code, _)| code)
     }

@@ -110,7 +110,8 @@ impl Call {
         &self.address
     }
 
-    /// RocketMQ's request code, such as 310 for a send and 320 for a batch.
+    /// RocketMQ's request code, such as 310 for a send and 320 for a batch. A gRPC call has the code of the
+    /// remoting request that does the same.
     pub fn code(&self) -> i32 {
         self.code
     }
@@ -120,7 +121,7 @@ impl Call {
         self.fields.get(name)
     }
 
-    /// Adds or replaces a header field; an empty value removes it.
+    /// Adds or replaces a header field or, over gRPC, an item of metadata. An empty value removes it.
     pub fn set_field(&mut self, name: &str, value: &str) {
         self.fields.set(name, value);
     }

@@ -11,7 +11,7 @@ mod send;
 mod stats;
 
 pub(crate) use cluster::broker::{Broker, Brokers};
-pub(crate) use cluster::name::Namespace;
+pub(crate) use cluster::name::{Namespace, check_lite_topic};
 pub use cluster::queue::Queue;
 pub(crate) use cluster::route::Route;
 pub(crate) use error::Result;
@@ -24,6 +24,7 @@ pub(crate) use hook::{Hooks, Observation};
 pub use receive::allocator::{self, Allocator, Average};
 pub use receive::filter::Filter;
 pub(crate) use receive::filter::{Subscription, describe_subscription};
+pub(crate) use receive::group_settings::GroupSettings;
 pub(crate) use receive::handler::{Classifier, Handler, Handlers, Verdicts, hash_key};
 pub use receive::lag::Lag;
 pub(crate) use receive::lag::queue_lag;

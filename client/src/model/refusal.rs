@@ -18,7 +18,8 @@ pub(crate) enum Refusal {
     /// The broker stores nothing for now, as when its disk is full.
     Unavailable,
     Unsupported,
-    BadFilter,
+    /// A filter, a name or a time is not valid.
+    BadArgument,
     BadMessage,
     /// The topic is compacted, and the message has no key.
     NeedsKey,
@@ -57,7 +58,7 @@ impl Refusal {
             Self::NotPermitted => ErrorKind::PermissionDenied,
             Self::Busy | Self::Stalled => ErrorKind::Busy,
             Self::Unsupported => ErrorKind::Unsupported,
-            Self::BadFilter => ErrorKind::InvalidInput,
+            Self::BadArgument => ErrorKind::InvalidInput,
             Self::BadMessage | Self::NeedsKey | Self::WrongMessageType => ErrorKind::InvalidMessage,
             Self::NoTopic => ErrorKind::NoRoute,
             _ => ErrorKind::Refused,

@@ -1,6 +1,6 @@
 //! One request to a server, as hooks see it.
 
-use liftmq_remoting::transport::Request;
+use liftmq_remoting::protocol::Fields;
 use tokio::time::Instant;
 
 use crate::model::{Call, Hooks, Result};
@@ -24,18 +24,22 @@ impl Hooks {
     }
 
     #[inline]
-    pub fn before_call(&self, address: &str, request: &mut Request) -> Result<Option<Box<CallWatch>>> {
+    pub fn before_call(
+        &self,
+        address: &str,
+        code: i32,
+        fields: &mut Fields,
+    ) -> Result<Option<Box<CallWatch>>> {
         if self.is_empty() {
             return Ok(None);
         }
-        let (code, fields) = (request.header.code, std::mem::take(&mut request.header.fields));
-        let mut call = Call { address: address.to_owned(), code, fields };
+        let mut call = Call { address: address.to_owned(), code, fields: std::mem::take(fields) };
         if let Err(veto) = self.before(|hook| hook.before_call(&mut call)) {
             let veto = veto.context(format_args!("request {code} to {}", address.escape_debug()));
             self.after(|hook| hook.after_call(&call, Err(&veto), std::time::Duration::ZERO));
             return Err(veto);
         }
-        request.header.fields = call.fields.clone();
+        fields.clone_from(&call.fields);
         Ok(Some(Box::new(CallWatch { call, started: Instant::now() })))
     }
 }

@@ -63,7 +63,7 @@ impl TraceRecord {
         let kind = match message.kind() {
             Kind::Half => message_type::HALF,
             Kind::Delayed | Kind::Timed => message_type::DELAYED,
-            Kind::Plain | Kind::Reply => message_type::NORMAL,
+            Kind::Plain | Kind::Reply | Kind::Priority | Kind::Lite => message_type::NORMAL,
         };
         let fields: [&dyn Display; 14] = [
             &"Pub",

@@ -47,7 +47,7 @@ impl DefaultProducer {
         } else if message.kind() != Kind::Plain {
             Some(Error::new(
                 ErrorKind::InvalidMessage,
-                "a transaction's message cannot be delayed or be a reply",
+                "a transaction's message cannot be delayed or be a reply, or have a priority or a lite topic",
             ))
         } else {
             None

@@ -173,7 +173,7 @@ impl ProducerBuilder {
     }
 
     /// Sets the queues per broker of a topic that a send creates, on brokers that allow that.
-    /// With 0, a send to an unknown topic fails. Default: 4.
+    /// With 0, and over gRPC, a send to an unknown topic fails. Default: 4.
     pub fn auto_create_queues(mut self, queues: u16) -> Self {
         self.options.auto_create_queues = queues;
         self
@@ -187,8 +187,15 @@ impl ProducerBuilder {
 
     /// Checks the settings. Nothing connects before `start`.
     pub fn build(self) -> Result<DefaultProducer, Error> {
-        let Self { settings, listener, group, options, checker } = self;
+        let Self { settings, listener, group, mut options, checker } = self;
         let settings = settings.checked()?;
+        options.proxies = settings.proxies.len();
+        if options.is_grpc() && options.selector.is_some() {
+            return Err(Error::needs_remoting("a `selector`"));
+        }
+        if options.is_grpc() && options.codec.is_some_and(|codec| codec != Codec::Zlib) {
+            return Err(Error::needs_remoting("`compression` other than zlib"));
+        }
         let group = settings.namespace.group(&group)?;
         options.topics.iter().try_for_each(|topic| settings.namespace.topic(topic).map(drop))?;
         positive("timeout", options.timeout)?;

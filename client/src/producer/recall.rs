@@ -33,12 +33,9 @@ impl DefaultProducer {
                 format!("broker {broker_name:?}, which has the message, is not in the route of {topic:?}");
             return Err(Error::new(ErrorKind::NoRoute, text));
         };
-        if !instance.wire.is_v5(broker).await? {
-            return Err(Error::new(ErrorKind::Unsupported, "recall needs 5.3.2 or later"));
-        }
         let group = self.0.config.group.clone();
         let request = RecallMessage { group, topic, handle: handle.to_owned(), broker_name };
-        instance.wire.call_master(broker, &request).await.map(drop).map_err(|error| match error.refusal() {
+        instance.wire.recall(broker, &request).await.map_err(|error| match error.refusal() {
             Some(Refusal::Forbidden | Refusal::Unsupported) => error
                 .recast(ErrorKind::Unsupported, "recall needs 5.3.2 or later and `recallMessageEnable=true`"),
             Some(Refusal::TooLate) => error.context("cannot recall the message, which may be due already"),

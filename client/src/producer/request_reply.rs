@@ -52,6 +52,9 @@ impl DefaultProducer {
     /// ```
     pub async fn request(&self, message: Message, timeout: Duration) -> Result<Received, Error> {
         let producer = self.0.lifecycle.running("send a request")?;
+        if producer.config.options.is_grpc() {
+            return Err(Error::needs_remoting("request-reply"));
+        }
         if message.kind() == Kind::Reply {
             return Err(Error::new(ErrorKind::InvalidMessage, "a reply cannot be sent as a request"));
         }

@@ -6,6 +6,9 @@ macro_rules! connection_settings {
         ///
         /// `http://HOST:PORT` means the same. A URL with a path is that of an address server, which is
         /// asked for the name servers, and needs the cargo feature `address-server`.
+        ///
+        /// With the cargo feature `grpc`, `grpc://HOST:PORT` is the gRPC port of a 5.x proxy, and
+        /// `grpcs://HOST:PORT` is that with TLS. Only proxies are then contacted.
         pub fn name_server(mut self, addresses: impl AsRef<str>) -> Self {
             self.settings.add_name_servers(addresses.as_ref());
             self

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use super::{Settings, positive};
 use crate::model::{
-    Allocator, Average, Classifier, Error, Filter, Handlers, Listener, Received, Reject, Result, RetryPolicy,
-    StartFrom, Subscription,
+    Allocator, Average, Classifier, Error, ErrorKind, Filter, GroupSettings, Handlers, Listener, Received,
+    Reject, Result, RetryPolicy, StartFrom, Subscription, hash_key,
 };
 
 const MEBIBYTE: usize = 1024 * 1024;
 const MAX_CONCURRENCY: usize = 65_536;
 const DEFAULT_MAX_RETRIES: u32 = 16;
+const DEFAULT_RETRY_DELAY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Style {
@@ -24,6 +25,10 @@ pub(crate) enum Style {
 #[derive(Clone)]
 pub(crate) struct ConsumerOptions {
     pub style: Style,
+    /// Whether messages are popped, rather than pulled from queues that the consumer owns.
+    pub is_leased: bool,
+    /// The last setting given that takes queues' offsets or members, which a gRPC proxy does not have.
+    pub remoting_setting: Option<&'static str>,
     pub group: String,
     pub subscriptions: Vec<(String, Filter)>,
     pub strict_subscriptions: bool,
@@ -46,8 +51,10 @@ pub(crate) struct ConsumerOptions {
     pub grace: Duration,
     pub rate_limit: Option<u32>,
     pub max_retries: Option<u32>,
-    pub retry_delay: Duration,
+    pub retry_delay: Option<Duration>,
     pub retry_policy: Option<RetryPolicy>,
+    /// Over gRPC, the group's, unless the application has set waits of its own.
+    pub group_retry_policy: Option<RetryPolicy>,
     pub max_buffered_bytes: usize,
     pub max_body_size: usize,
     pub invisible_time: Duration,
@@ -56,6 +63,7 @@ pub(crate) struct ConsumerOptions {
 }
 
 /// Checked options, with the group under its wire name.
+#[derive(Clone)]
 pub(crate) struct ConsumerConfig {
     pub settings: Settings,
     pub listener: Listener,
@@ -66,6 +74,8 @@ impl ConsumerOptions {
     pub fn new(style: Style, group: String) -> Self {
         Self {
             style,
+            is_leased: style == Style::Pop,
+            remoting_setting: None,
             group,
             subscriptions: Vec::new(),
             strict_subscriptions: false,
@@ -86,8 +96,9 @@ impl ConsumerOptions {
             grace: Duration::from_secs(if style == Style::Pull { 2 } else { 10 }),
             rate_limit: None,
             max_retries: None,
-            retry_delay: Duration::from_secs(1),
+            retry_delay: None,
             retry_policy: None,
+            group_retry_policy: None,
             max_buffered_bytes: 32 * MEBIBYTE,
             max_body_size: 16 * MEBIBYTE,
             invisible_time: Duration::from_secs(60),
@@ -102,9 +113,45 @@ impl ConsumerOptions {
         self.max_retries.or(has_default.then_some(DEFAULT_MAX_RETRIES))
     }
 
+    pub fn first_retry_delay(&self) -> Duration {
+        self.retry_delay.unwrap_or(DEFAULT_RETRY_DELAY)
+    }
+
+    pub fn order_by_key(&mut self) {
+        self.orderly = true;
+        self.key_of = Some(Arc::new(|message| hash_key(message.order_key())));
+    }
+
+    /// Over gRPC, order and the limit of retries are the group's, and the proxy enforces both.
+    pub fn follow(&mut self, group: GroupSettings) -> Result<()> {
+        let refuse = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
+        let name = &self.group;
+        if self.orderly && !group.is_fifo {
+            return refuse(format!(
+                "over gRPC, only a FIFO group gets messages in order; set `consumeMessageOrderly` on group \
+                 {name}, or use remoting"
+            ));
+        }
+        if let Some((ours, theirs)) =
+            self.max_retries.zip(group.max_retries).filter(|(ours, theirs)| ours > theirs)
+        {
+            return refuse(format!(
+                "`max_retries` is {ours}, but over gRPC the proxy makes a dead letter after {theirs}; raise \
+                 `retryMaxTimes` on group {name}, or use remoting"
+            ));
+        }
+        if group.is_fifo && !self.orderly && self.handlers.is_some() {
+            self.order_by_key();
+        }
+        self.orderly |= group.is_fifo;
+        self.max_retries = self.max_retries.or(group.max_retries);
+        self.group_retry_policy = group.retry_policy.filter(|_| self.retry_delay.is_none());
+        Ok(())
+    }
+
     /// Has the retry policy, which is the application's code, give `reject` its wait.
     pub fn timed(&self, message: &Received, reject: Reject) -> Reject {
-        match &self.retry_policy {
+        match self.retry_policy.as_ref().or(self.group_retry_policy.as_ref()) {
             Some(policy) => policy.apply(message, reject),
             None => reject,
         }
@@ -112,7 +159,7 @@ impl ConsumerOptions {
 
     /// As in Java, also when orderly: members must agree on the group's topics.
     pub fn reads_retry_topic(&self) -> bool {
-        self.style == Style::Push && !self.broadcast
+        self.style == Style::Push && !self.broadcast && !self.is_leased
     }
 
     /// By default it is short, so that a crash repeats little, but grows with the number of `queues`
@@ -151,6 +198,13 @@ impl ConsumerOptions {
 
     pub fn checked(mut self, settings: Settings, listener: Listener) -> Result<Arc<ConsumerConfig>> {
         let settings = settings.checked()?;
+        if settings.is_grpc() {
+            let pull = (self.style == Style::Pull).then_some("`PullConsumer`");
+            if let Some(what) = pull.or(self.remoting_setting) {
+                return Err(Error::needs_remoting(what));
+            }
+            self.is_leased = true;
+        }
         self.group = settings.namespace.group(&self.group)?;
         for (index, (topic, filter)) in self.subscriptions.iter().enumerate() {
             Subscription::new(topic, filter, &settings.namespace)?;

@@ -31,7 +31,7 @@ pub struct ConsumerTuning {
 impl ConsumerTuning {
     pub(crate) fn apply(&self, options: &mut ConsumerOptions) {
         options.max_retries = self.max_retries.or(options.max_retries);
-        options.retry_delay = self.retry_delay.unwrap_or(options.retry_delay);
+        options.retry_delay = self.retry_delay.or(options.retry_delay);
         options.max_body_size = self.max_body_size.unwrap_or(options.max_body_size);
         options.grace = self.grace.unwrap_or(options.grace);
         options.shutdown_timeout = self.shutdown_timeout.unwrap_or(options.shutdown_timeout);

@@ -65,14 +65,25 @@ pub(crate) enum Identity {
 }
 
 impl Identity {
-    pub fn sign(&self, request: &mut Request) -> Result<()> {
+    fn with_credentials<T>(&self, step: impl FnOnce(&Credentials) -> T) -> Result<T> {
         match self {
-            Self::Fixed(credentials) => credentials.sign(request),
+            Self::Fixed(credentials) => Ok(step(credentials)),
             // The panic's text is left out, as it could quote a secret.
             Self::Provided(provider) => panic::contain(|| provider.0.credentials())
-                .map_err(|_| Error::new(ErrorKind::Authentication, "the credentials provider panicked"))?
-                .sign(request),
+                .map(|credentials| step(&credentials))
+                .map_err(|_| Error::new(ErrorKind::Authentication, "the credentials provider panicked")),
         }
-        Ok(())
+    }
+
+    pub fn sign(&self, request: &mut Request) -> Result<()> {
+        self.with_credentials(|credentials| credentials.sign(request))
+    }
+
+    /// The authorization of a gRPC call with this date, and the session token.
+    #[cfg(feature = "grpc")]
+    pub fn authorize(&self, date_time: &str) -> Result<(String, Option<String>)> {
+        self.with_credentials(|Credentials { access_key, secret, session_token }| {
+            (signing::authorization(access_key, secret, date_time), session_token.clone())
+        })
     }
 }

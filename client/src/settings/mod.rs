@@ -40,6 +40,8 @@ pub(crate) struct Settings {
     pub name_servers: Vec<String>,
     /// URLs, which [`checked`](Self::checked) takes out of `name_servers`.
     pub address_servers: Vec<String>,
+    /// gRPC proxies, which it takes out of there too. With any, there are no other servers.
+    pub proxies: Vec<Address>,
     pub name_server_source: Option<ByPointer<dyn NameServerSource>>,
     pub resolver: Option<ByPointer<dyn Resolver>>,
     pub address_map: BTreeMap<String, String>,
@@ -64,6 +66,7 @@ impl Default for Settings {
             owner: 0,
             name_servers: Vec::new(),
             address_servers: Vec::new(),
+            proxies: Vec::new(),
             name_server_source: None,
             resolver: None,
             address_map: BTreeMap::new(),
@@ -95,10 +98,29 @@ impl Settings {
         *topic = on.then(|| topic.take().unwrap_or_else(|| names::TRACE_TOPIC.to_owned()));
     }
 
+    pub fn is_grpc(&self) -> bool {
+        cfg!(feature = "grpc") && !self.proxies.is_empty()
+    }
+
+    fn check_for_grpc(&self) -> Result<()> {
+        if !self.name_servers.is_empty() || !self.address_servers.is_empty() {
+            return Err(Error::invalid("the addresses mix the two wires; start each with grpc://, or none"));
+        }
+        if self.observation.trace_topic.as_deref() == Some(names::TRACE_TOPIC) {
+            return Err(Error::needs_remoting("tracing with no `trace_topic` of your own"));
+        }
+        match (&self.name_server_source, self.zone.is_empty()) {
+            (Some(_), _) => Err(Error::needs_remoting("`name_server_source`")),
+            (_, false) => Err(Error::needs_remoting("`zone`")),
+            _ => Ok(()),
+        }
+    }
+
     /// Fills in what the environment provides, and refuses what cannot work.
     pub fn checked(mut self) -> Result<Self> {
         if self.name_servers.is_empty()
             && self.address_servers.is_empty()
+            && self.proxies.is_empty()
             && self.name_server_source.is_none()
         {
             self.add_name_servers(&std::env::var("NAMESRV_ADDR").unwrap_or_default());
@@ -111,7 +133,21 @@ impl Settings {
             match Given::parse(&text)? {
                 Given::NameServer(address) => self.name_servers.push(address),
                 Given::AddressServer(url) => self.address_servers.push(url),
+                Given::Proxy { address, is_secure } => {
+                    self.proxies.push(address);
+                    // One `grpcs://` among several proxies turns TLS on for all.
+                    #[cfg(feature = "tls")]
+                    if is_secure {
+                        self.tls.get_or_insert_default();
+                    }
+                    debug_assert!(cfg!(feature = "tls") || !is_secure);
+                }
             }
+        }
+        self.proxies.sort_by_key(Address::to_string);
+        self.proxies.dedup();
+        if self.is_grpc() {
+            self.check_for_grpc()?;
         }
         // Their order means nothing, so it must not keep two services from sharing an instance.
         for list in [&mut self.name_servers, &mut self.address_servers] {

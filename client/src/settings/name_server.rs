@@ -12,6 +12,8 @@ pub(crate) enum Given {
     NameServer(String),
     /// A URL with a path, which answers with a list of name servers.
     AddressServer(String),
+    /// The gRPC port of a proxy, after `grpc://` or, with TLS, `grpcs://`.
+    Proxy { address: Address, is_secure: bool },
 }
 
 impl Given {
@@ -23,10 +25,27 @@ impl Given {
         let (scheme, rest) = text.split_once("://").unwrap_or(("http", text));
         let rest = rest.strip_suffix('/').unwrap_or(rest);
         let has_path = text.contains("://") && rest.contains('/');
+        let is_secure = scheme.eq_ignore_ascii_case("grpcs");
+        if is_secure || scheme.eq_ignore_ascii_case("grpc") {
+            let lacked = match (cfg!(feature = "grpc"), cfg!(feature = "tls") || !is_secure) {
+                (true, true) => {
+                    let address =
+                        rest.parse::<Address>().map_err(|error| Error::invalid(error.to_string()))?;
+                    return Ok(Self::Proxy { address, is_secure });
+                }
+                (true, false) => "tls",
+                (false, _) => "grpc",
+            };
+            let text = format!("{text:?} needs the cargo feature `{lacked}`, which liftmq was built without");
+            return Err(Error::invalid(text));
+        }
         if !scheme.eq_ignore_ascii_case("http") {
             let remedy = match has_path {
                 true => "an address server's URL starts with http://",
-                false => "write HOST:PORT or http://HOST:PORT, and turn on TLS if the servers use it",
+                false => {
+                    "write HOST:PORT or http://HOST:PORT, and turn on TLS if the servers use it; for a proxy's \
+                     gRPC port, write grpc://HOST:PORT"
+                }
             };
             return Err(Error::invalid(format!("{text:?} is not an address: {remedy}")));
         }
@@ -89,6 +108,12 @@ mod tests {
         {
             assert_eq!(inferred(address), None, "{address}");
         }
+    }
+
+    #[cfg(not(feature = "grpc"))]
+    #[test]
+    fn a_proxy_names_its_feature() {
+        assert!(Given::parse("grpc://mq.invalid:8081").err().unwrap().to_string().contains("feature `grpc`"));
     }
 
     #[cfg(not(feature = "address-server"))]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use liftmq_remoting::protocol::compression::Codec;
 
 use super::Settings;
-use crate::model::{Checker, Listener, Message, QueueSelector};
+use crate::model::{Checker, Kind, Listener, Message, QueueSelector};
 
 #[derive(Clone)]
 pub(crate) struct ProducerOptions {
@@ -27,6 +27,8 @@ pub(crate) struct ProducerOptions {
     pub max_pending_bytes: usize,
     pub auto_create_queues: u16,
     pub shutdown_timeout: Duration,
+    /// How many gRPC proxies were given. On remoting there are none.
+    pub proxies: usize,
 }
 
 pub(crate) struct ProducerConfig {
@@ -60,11 +62,22 @@ impl Default for ProducerOptions {
             max_pending_bytes: 32 * MEBIBYTE,
             auto_create_queues: 4,
             shutdown_timeout: Duration::from_secs(30),
+            proxies: 0,
         }
     }
 }
 
 impl ProducerOptions {
+    #[inline]
+    pub fn is_grpc(&self) -> bool {
+        cfg!(feature = "grpc") && self.proxies > 0
+    }
+
+    /// A proxy puts a batch into any queue, whatever its messages' order keys.
+    #[inline]
+    pub fn may_batch(&self, message: &Message) -> bool {
+        message.kind() == Kind::Plain && !(self.is_grpc() && message.order_hash.is_some())
+    }
     #[inline]
     pub fn timeout_of(&self, message: &Message) -> Duration {
         message.options.as_ref().and_then(|options| options.timeout).unwrap_or(self.timeout)

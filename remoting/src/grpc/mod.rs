@@ -11,6 +11,11 @@ pub use framing::{Deframer, MAX_MESSAGE_SIZE, frame};
 pub use telemetry::*;
 pub use values::*;
 
+/// A message that a [`Deframer`] can give.
+pub trait Decodable: prost::Message + Default {}
+
+impl<M: prost::Message + Default> Decodable for M {}
+
 /// The metadata that a call carries.
 pub mod header {
     pub const AUTHORIZATION: &str = "authorization";

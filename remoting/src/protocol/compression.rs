@@ -42,6 +42,15 @@ impl Codec {
         }
     }
 
+    /// The codec of a compressed body, by its first bytes.
+    pub fn guess(compressed: &[u8]) -> Self {
+        match compressed {
+            [0x04, 0x22, 0x4D, 0x18, ..] => Self::Lz4,
+            [0x28, 0xB5, 0x2F, 0xFD, ..] => Self::Zstd,
+            _ => Self::Zlib,
+        }
+    }
+
     pub fn compress(self, body: &[u8]) -> io::Result<Vec<u8>> {
         let out = Vec::with_capacity(body.len() / 2);
         match self {
@@ -67,6 +76,10 @@ impl Codec {
         let too_much = (limit as u64).saturating_add(1);
         let mut read_all = |decoder: &mut dyn Read| decoder.take(too_much).read_to_end(&mut body);
         let read = match self {
+            // Some gRPC clients write gzip, which a proxy stores under zlib's flag.
+            Self::Zlib if compressed.starts_with(&[0x1F, 0x8B]) => {
+                read_all(&mut flate2::bufread::GzDecoder::new(compressed))
+            }
             Self::Zlib => read_all(&mut flate2::bufread::ZlibDecoder::new(compressed)),
             Self::Lz4 => read_all(&mut FrameDecoder::new(compressed.chain(CutShort))),
             Self::Zstd => zstd::Decoder::with_buffer(compressed).and_then(|mut zstd| read_all(&mut zstd)),

@@ -14,6 +14,7 @@ pub mod version {
     pub const V5_1_0: i32 = 433;
     pub const V5_2_0: i32 = 453;
     pub const V5_3_3: i32 = 479;
+    pub const V5_4_0: i32 = 493;
     pub const V5_5_0: i32 = 513;
     /// What our requests claim: new enough for standard route JSON and for GO_AWAY.
     pub const OURS: i32 = V5_3_3;

@@ -13,10 +13,12 @@ pub mod key {
     pub const IMMUNITY: &str = "CHECK_IMMUNITY_TIME_IN_SECONDS";
     pub const INSTANCE_ID: &str = "INSTANCE_ID";
     pub const KEYS: &str = "KEYS";
+    pub const LITE_TOPIC: &str = "__LITE_TOPIC";
     pub const MESSAGE_TYPE: &str = "MSG_TYPE";
     pub const ORDER_KEY: &str = "__SHARDINGKEY";
     pub const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
     pub const POP_CHECKPOINT: &str = "POP_CK";
+    pub const PRIORITY: &str = "_SYS_MSG_PRIORITY_";
     pub const PRODUCER_GROUP: &str = "PGROUP";
     pub const REAL_QUEUE_ID: &str = "REAL_QID";
     pub const REAL_TOPIC: &str = "REAL_TOPIC";
@@ -85,10 +87,10 @@ pub fn is_system(name: &str) -> bool {
                 | "TRANSACTION_CHECK_TIMES"
                 | "TRANSFER_FLAG"
                 | "TRAN_PREPARED_QUEUE_OFFSET"
-                | "_SYS_MSG_PRIORITY_"
+                | PRIORITY
                 | "__BORNHOST"
                 | "__CRC32#"
-                | "__LITE_TOPIC"
+                | LITE_TOPIC
                 | "__transactionId__"
         )
 }

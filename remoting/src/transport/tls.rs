@@ -49,6 +49,13 @@ impl TlsClient {
         Ok(Self(Arc::new(config)))
     }
 
+    /// Asks the server for HTTP/2, as gRPC must.
+    pub fn for_grpc(self) -> Self {
+        let mut config = Arc::unwrap_or_clone(self.0);
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Self(Arc::new(config))
+    }
+
     pub async fn handshake(&self, server_name: &str, stream: TcpStream) -> io::Result<Box<dyn Socket>> {
         let name = ServerName::try_from(server_name.to_owned())
             .map_err(|error| invalid("the server name", error))?;

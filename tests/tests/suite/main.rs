@@ -2,6 +2,7 @@
 
 mod admin_reads;
 mod consumer;
+mod grpc;
 mod harness;
 mod history;
 mod interop;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::pages::position;
 use super::{Deliverer, QueueId, open_queue};
 use crate::model::{Handler, Received};
-use crate::settings::{ConsumerOptions, Style};
+use crate::settings::ConsumerOptions;
 use crate::support::clock;
 
 /// One route's next batch.
@@ -49,7 +49,7 @@ impl NextBatch {
 /// Whether waiting cannot fill a batch: a broker gives no more of an ordered queue until what was popped
 /// from it is acknowledged.
 pub(super) fn waits_in_vain(options: &ConsumerOptions) -> bool {
-    options.orderly && options.style == Style::Pop
+    options.orderly && options.is_leased
 }
 
 impl Deliverer {

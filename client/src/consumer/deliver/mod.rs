@@ -41,7 +41,7 @@ use tokio::time::Instant;
 use workers::WorkerShares;
 
 use crate::model::{ConsumerStats, Error, ErrorKind, Event, Generation, Queue, Received, Reject};
-use crate::settings::{ConsumerOptions, Style};
+use crate::settings::ConsumerOptions;
 
 /// How many messages are fetched ahead, over all busy queues. More would leave the processor's caches
 /// before they are handled. Each queue's part is kept within the next two bounds.
@@ -141,7 +141,7 @@ impl Deliverer {
             is_orderly_by_queue: options.is_orderly_by_queue(),
             is_orderly_by_key: options.is_orderly_by_key(),
             max_span: if options.is_orderly_by_key() { options.max_span } else { usize::MAX },
-            is_leased: options.style == Style::Pop,
+            is_leased: options.is_leased,
             least_prefetch: options.largest_batch().saturating_mul(2).max(PREFETCH_EACH.0),
             is_paused: false,
             is_closed: false,
@@ -406,6 +406,10 @@ impl Deliverer {
         self.is_paused = is_paused;
         self.end_bursts();
         self.output.wake_taker = true;
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.is_paused
     }
 
     pub fn is_closed(&self) -> bool {

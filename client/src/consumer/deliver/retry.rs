@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{Deliverer, QueueId, open_queue};
 use crate::model::{Error, Event, Received, Reject, RejectAction};
-use crate::settings::{ConsumerOptions, Style};
+use crate::settings::ConsumerOptions;
 use crate::support::clock;
 
 /// The broker's default delay levels, from level 1, in seconds.
@@ -59,14 +59,14 @@ pub(crate) struct RetryRules {
 impl RetryRules {
     pub fn new(options: &ConsumerOptions) -> Self {
         let uses_retry_topic = options.reads_retry_topic() && !options.orderly;
-        let is_leased = options.style == Style::Pop;
+        let is_leased = options.is_leased;
         let can_keep = !is_leased || (options.handlers.is_some() && options.auto_extend);
         Self {
             is_leased,
             keeps_short_waits: options.retry_policy.is_some() && can_keep,
             keeps_all_waits: options.is_orderly_by_key(),
             limit: options.retry_limit(),
-            first_delay: options.retry_delay,
+            first_delay: options.first_retry_delay(),
             is_orderly: options.orderly,
             uses_retry_topic,
         }

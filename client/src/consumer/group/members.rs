@@ -19,7 +19,8 @@ const HEDGE_AFTER: Duration = Duration::from_millis(250);
 impl Group {
     /// Has the brokers check an SQL92 filter. Fails if any refuses it, or if none answers.
     pub async fn check_sql(&self, subscription: &Subscription, brokers: &[Arc<Broker>]) -> Result<()> {
-        if !subscription.is_sql() {
+        // Over gRPC, the first receive checks it.
+        if !subscription.is_sql() || self.config.settings.is_grpc() {
             return Ok(());
         }
         let check = SubscriptionCheck {
@@ -32,7 +33,7 @@ impl Group {
                 broker.clone(),
                 CheckSubscription { broker_name: broker.name.to_string(), check: check.clone() },
             );
-            async move { self.instance.wire.call(&broker.reader()?, &request).await }
+            async move { self.instance.remoting.call(&broker.reader()?, &request).await }
         };
         let results = futures_util::future::join_all(brokers.iter().map(ask)).await;
         let any_accepted = results.iter().any(Result::is_ok);
@@ -57,14 +58,18 @@ impl Group {
         let ask = |broker: Arc<Broker>, address: Arc<str>| async move {
             let request = GetMembers { group: self.name().into(), broker_name: broker.name.to_string() };
             let mut listed =
-                self.instance.wire.call(&address, &request).await.map(|reply| reply.0.consumer_id_list);
+                self.instance.remoting.call(&address, &request).await.map(|reply| reply.0.consumer_id_list);
             let lacks_us = listed
                 .as_ref()
                 .map_or_else(|error| error.code().is_some(), |ids| !ids.contains(&self.instance.client_id));
             if lacks_us {
                 self.instance.heartbeats.announce(&broker, &address, Some(self.name())).await?;
-                listed =
-                    self.instance.wire.call(&address, &request).await.map(|reply| reply.0.consumer_id_list);
+                listed = self
+                    .instance
+                    .remoting
+                    .call(&address, &request)
+                    .await
+                    .map(|reply| reply.0.consumer_id_list);
             }
             listed
         };
@@ -77,10 +82,13 @@ impl Group {
 
     /// The event to report if the group's subscriptions differ from ours, unless it has been reported.
     pub async fn find_mismatch(&self, brokers: &[Arc<Broker>]) -> Option<Event> {
+        if self.config.settings.is_grpc() {
+            return None;
+        }
         let ask = |broker: Arc<Broker>, address: Arc<str>| async move {
             let request =
                 GetGroupConnections { group: self.name().into(), broker_name: broker.name.to_string() };
-            match self.instance.wire.call(&address, &request).await {
+            match self.instance.remoting.call(&address, &request).await {
                 Err(error) if error.code().is_some() => Ok(GroupConnections::default()),
                 answer => answer.map(|answer| answer.0),
             }

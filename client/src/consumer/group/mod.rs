@@ -29,6 +29,7 @@ use crate::observe::Reporter;
 use crate::settings::{ConsumerConfig, ConsumerOptions, Style};
 use crate::support::Mutex;
 use crate::wire::remoting::{Bans, RemoteQueue, require_pop};
+use crate::wire::{PopHandle, Wire};
 
 pub(crate) struct Group {
     pub config: Arc<ConsumerConfig>,
@@ -61,9 +62,9 @@ impl Group {
         }
         let retry =
             options.reads_retry_topic().then(|| subscribe(&names::retry_topic(&options.group), &"*".into()));
-        Ok(Self {
+        let mut group = Self {
             instance: registration.instance.clone(),
-            offsets: Offsets::open(options, registration.instance.wire.clone()).await?,
+            offsets: Offsets::open(options, registration.instance.remoting.clone()).await?,
             retry: retry.transpose()?,
             subscriptions: Mutex::new(subscriptions),
             reported_mismatch: Mutex::default(),
@@ -71,7 +72,11 @@ impl Group {
             pop_modes: PopModes::default(),
             config,
             reporter,
-        })
+        };
+        if let Some(settings) = group.instance.group_settings(group.describe()).await? {
+            Arc::make_mut(&mut group.config).options.follow(settings)?;
+        }
+        Ok(group)
     }
 
     pub fn options(&self) -> &ConsumerOptions {
@@ -107,10 +112,13 @@ impl Group {
     /// The group's part of a heartbeat. A consumer with no subscription has none, or it would be assigned
     /// queues that it does not read.
     pub fn consumer_data(&self) -> Option<ConsumerData> {
+        Some(self.describe()).filter(|data| !data.subscription_data_set.is_empty())
+    }
+
+    fn describe(&self) -> ConsumerData {
         let options = self.options();
-        let subscriptions: Vec<_> =
-            self.subscriptions().iter().map(|subscription| subscription.0.clone()).collect();
-        (!subscriptions.is_empty()).then(|| ConsumerData {
+        let subscriptions = self.subscriptions().iter().map(|subscription| subscription.0.clone()).collect();
+        ConsumerData {
             group_name: options.group.clone(),
             consume_type: match options.style {
                 Style::Push => consume_type::PUSH,
@@ -132,7 +140,7 @@ impl Group {
             .into(),
             unit_mode: false,
             subscription_data_set: subscriptions,
-        })
+        }
     }
 
     /// Checks the subscriptions, joins on every broker, and fixes the start positions.
@@ -155,8 +163,8 @@ impl Group {
             self.reporter.report(mismatch);
         }
         registration.register(member);
-        self.instance.heartbeats.announce_to(&brokers, Some(self.name())).await?;
-        if self.options().style == Style::Pop {
+        self.instance.announce_to(&brokers, Some(self.name())).await?;
+        if self.options().is_leased {
             brokers.iter().try_for_each(|broker| require_pop(broker))?;
         }
         try_join_all(routes.iter().map(|route| self.fix_start(&route.readable))).await?;
@@ -168,37 +176,45 @@ impl Group {
         Ok(())
     }
 
-    /// Adds or replaces a subscription while running.
-    pub async fn subscribe(&self, topic: &str, filter: &Filter) -> Result<()> {
+    /// Adds or replaces a subscription while running. Returns its wire topic, and the one that it replaces.
+    pub async fn subscribe(
+        &self,
+        topic: &str,
+        filter: &Filter,
+    ) -> Result<(String, Option<Arc<Subscription>>)> {
         let mut subscription = Subscription::new(topic, filter, &self.config.settings.namespace)?;
         let route = self.check_subscription(&subscription).await?;
         if let Some(route) = &route {
             self.fix_start(&route.readable).await?;
         }
-        {
-            let mut own = self.subscriptions.lock();
-            // A broker replaces a subscription only with a strictly newer one.
-            let newer = own.get(subscription.topic()).map_or(0, |old| old.0.sub_version + 1);
-            subscription.0.sub_version = subscription.0.sub_version.max(newer);
-            own.insert(subscription.topic().to_owned(), Arc::new(subscription));
-        }
-        self.instance.heartbeats.membership_changed();
-        Ok(())
+        // A broker replaces a subscription only with a strictly newer one.
+        let topic = subscription.topic().to_owned();
+        let newer = self.subscription(&topic).map_or(0, |old| old.0.sub_version + 1);
+        subscription.0.sub_version = subscription.0.sub_version.max(newer);
+        let replaced = self.set_subscription(&topic, Some(Arc::new(subscription)));
+        Ok((topic, replaced))
     }
 
-    pub fn unsubscribe(&self, topic: &str) -> Result<()> {
-        let topic = self.config.settings.namespace.topic(topic)?;
-        self.subscriptions.lock().remove(&topic);
+    /// Returns the one that it replaces.
+    pub fn set_subscription(
+        &self,
+        wire_topic: &str,
+        to: Option<Arc<Subscription>>,
+    ) -> Option<Arc<Subscription>> {
+        let replaced = match to {
+            Some(subscription) => self.subscriptions.lock().insert(wire_topic.to_owned(), subscription),
+            None => self.subscriptions.lock().remove(wire_topic),
+        };
         self.instance.heartbeats.membership_changed();
-        Ok(())
+        replaced
     }
 
     /// Unregisters once nothing is subscribed. A broker keeps a member whose heartbeats merely omit its
     /// group.
     pub async fn leave_if_unsubscribed(&self) {
-        if self.consumer_data().is_none() {
+        if self.consumer_data().is_none() && !self.config.settings.is_grpc() {
             let role = Role::Consumer(self.name().into());
-            unregister(&self.instance, &role, self.instance.wire.request_deadline()).await;
+            unregister(&self.instance, &role, self.instance.remoting.request_deadline()).await;
         }
     }
 
@@ -220,6 +236,10 @@ impl Group {
 
     /// Commits the start position on `queues`, all of one topic, unless the group has been there.
     pub async fn fix_start(&self, queues: &[Queue]) -> Result<()> {
+        // There it is the first receive that does this.
+        if self.config.settings.is_grpc() {
+            return Ok(());
+        }
         self.offsets.fix_start(queues, self.options().start_from).await
     }
 
@@ -243,9 +263,32 @@ impl Group {
         if !has_cause {
             self.send_back(message, None).await?;
         }
+        self.report_dead_letter(message, reject);
+        Ok(())
+    }
+
+    /// The message still has to be acknowledged.
+    #[cfg_attr(not(feature = "grpc"), allow(unused_variables))]
+    pub async fn dead_letter_popped(
+        &self,
+        message: &Received,
+        handle: &PopHandle,
+        reject: &Reject,
+    ) -> Result<()> {
+        match &self.instance.wire {
+            Wire::Remoting(_) => self.dead_letter(message, reject).await,
+            #[cfg(feature = "grpc")]
+            Wire::Grpc(grpc) => {
+                let stored =
+                    grpc.dead_letter(self.name(), handle, message.reconsume_times().saturating_add(1));
+                stored.await.map(|()| self.report_dead_letter(message, reject))
+            }
+        }
+    }
+
+    fn report_dead_letter(&self, message: &Received, reject: &Reject) {
         let (queue, offset, id) = (message.queue().clone(), message.offset(), message.id().to_owned());
         self.reporter.report(Event::DeadLettered { queue, offset, id, reason: reject.reason() });
-        Ok(())
     }
 
     /// Has the broker store the message again: for a retry at `level`, or else as a dead letter.

@@ -46,7 +46,7 @@ impl Group {
         };
         let request = &QueryAssignment { query };
         let ask = |_, address: Arc<str>| async move {
-            match self.instance.wire.call(&address, request).await {
+            match self.instance.remoting.call(&address, request).await {
                 Err(error) if error.code().is_some() => Ok(Vec::new()),
                 reply => Ok(reply?.0.message_queue_assignments.unwrap_or_default()),
             }

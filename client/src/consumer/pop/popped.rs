@@ -13,7 +13,7 @@ use crate::consumer::Consumer;
 use crate::consumer::deliver::{RetryDecision, RetryRules};
 use crate::model::{Error, ErrorKind, Received, Reject, Result};
 use crate::observe::ConsumeWatch;
-use crate::wire::remoting::PopHandle;
+use crate::wire::PopHandle;
 
 /// A message from a [`PopConsumer`](crate::PopConsumer). Unless it is acknowledged within its
 /// invisible time, it comes again, to any member.
@@ -90,7 +90,7 @@ impl Popped {
     pub async fn ack(mut self) -> Result<(), Error> {
         self.end_delivery(None);
         let group = &self.consumer.group;
-        let acked = self.handle.ack(&group.instance.wire, group.name()).await;
+        let acked = group.instance.wire.ack(group.name(), &[&self.handle]).await;
         acked.map_err(|error| error.context(format_args!("cannot acknowledge message {}", self.id())))
     }
 
@@ -100,7 +100,7 @@ impl Popped {
     /// future is dropped, the message may come again although [`ack`](Self::ack) succeeds.
     pub async fn extend(&mut self, time: Duration) -> Result<(), Error> {
         let group = &self.consumer.group;
-        let extended = self.handle.hide_for(&group.instance.wire, group.name(), time).await;
+        let extended = group.instance.wire.hide_for(group.name(), &mut self.handle, time).await;
         extended.map_err(|error| {
             error.context(format_args!("cannot change the invisible time of message {}", self.id()))
         })
@@ -121,7 +121,7 @@ impl Popped {
         if let RetryDecision::GiveBack(delay) = self.rules().decide(&self.message, &reject) {
             return self.postpone(delay).await;
         }
-        group.dead_letter(&self.message, &reject).await?;
+        group.dead_letter_popped(&self.message, &self.handle, &reject).await?;
         self.ack().await
     }
 }
@@ -157,9 +157,7 @@ pub(super) async fn ack_all(mut messages: Vec<Popped>) -> Result<()> {
         let key = (Arc::as_ptr(consumer) as usize, handle.queue.host().index);
         by_broker.entry(key).or_insert((&consumer.group, Vec::new())).1.push(handle);
     }
-    let acks = by_broker
-        .values()
-        .map(|(group, handles)| PopHandle::ack_together(handles, &group.instance.wire, group.name()));
+    let acks = by_broker.values().map(|(group, handles)| group.instance.wire.ack(group.name(), handles));
     let acked: Result<()> = join_all(Vec::from_iter(acks)).await.into_iter().collect();
     acked.map_err(|error| error.context("cannot acknowledge every message"))
 }

@@ -19,15 +19,26 @@ pub(crate) struct Brokers {
     by_name: Mutex<FxHashMap<SmolStr, Arc<Broker>>>,
     /// Addresses whose last connection failed.
     pub failing: Mutex<BTreeSet<Arc<str>>>,
+    are_behind_proxy: bool,
 }
 
 impl Brokers {
+    pub fn new(are_behind_proxy: bool) -> Self {
+        Self { are_behind_proxy, ..Self::default() }
+    }
     /// Records a broker's addresses. They outlive its route, so that work in hand can finish.
     pub fn learn(&self, data: &BrokerData) -> Arc<Broker> {
         let mut brokers = self.by_name.lock();
         let index = brokers.len();
         let name = SmolStr::new(&data.broker_name);
-        let new = || Arc::new(Broker { name: name.clone(), index, ..Broker::default() });
+        let new = || {
+            Arc::new(Broker {
+                name: name.clone(),
+                index,
+                is_behind_proxy: self.are_behind_proxy,
+                ..Broker::default()
+            })
+        };
         let broker = brokers.entry(name.clone()).or_insert_with(new).clone();
         let addresses: BTreeMap<_, Arc<str>> =
             data.broker_addrs.iter().map(|(id, address)| (*id, address.as_str().into())).collect();
@@ -70,6 +81,7 @@ pub(crate) struct Broker {
     pub name: SmolStr,
     /// Small, and unique within the instance.
     pub index: usize,
+    is_behind_proxy: bool,
     location: Mutex<Location>,
     version: AtomicI32,
     /// Cleared by any answer, usually to a heartbeat, so that no message is spent on finding out.
@@ -94,6 +106,11 @@ struct Location {
 }
 
 impl Broker {
+    /// Whether it is reached over gRPC. Its addresses are then a proxy's.
+    pub fn is_behind_proxy(&self) -> bool {
+        self.is_behind_proxy
+    }
+
     pub fn cluster(&self) -> SmolStr {
         self.location.lock().cluster.clone()
     }

@@ -6,6 +6,8 @@ use liftmq_remoting::protocol::names::{
 
 use crate::model::{Error, Result};
 
+const MAX_LITE_TOPIC_LEN: usize = 64;
+
 /// A prefix that keeps one tenant's topics and groups apart from another's. Empty for none.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Namespace(pub String);
@@ -53,6 +55,18 @@ impl Namespace {
     fn strip<'a>(&self, name: &'a str) -> Option<&'a str> {
         name.strip_prefix(&self.0)?.strip_prefix('%').filter(|_| !self.0.is_empty())
     }
+}
+
+/// A proxy's rules, which hold on remoting too, so that any client can subscribe.
+pub(crate) fn check_lite_topic(name: &str) -> Result<()> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');
+    if (1..=MAX_LITE_TOPIC_LEN).contains(&name.len()) && name.bytes().all(is_allowed) {
+        return Ok(());
+    }
+    let shown: String = name.chars().take(MAX_LITE_TOPIC_LEN).collect();
+    Err(Error::invalid(format!(
+        "the lite topic {shown:?} is not valid: use 1 to {MAX_LITE_TOPIC_LEN} ASCII letters, digits, _ or -"
+    )))
 }
 
 fn split_prefix(name: &str) -> (&str, &str) {

@@ -92,7 +92,17 @@ impl Queue {
 
     /// Whether the offsets in the replies to its sends are sure to be its own, and so to rise.
     pub(crate) fn has_own_offsets(&self) -> bool {
-        !self.is_static()
+        !self.is_static() && !self.host().is_behind_proxy()
+    }
+
+    /// Stands for whichever queue of the topic a gRPC proxy has chosen.
+    pub(crate) fn unnamed(&self) -> Self {
+        let TopicBroker { topic, wire_topic, .. } = &*self.topic_broker;
+        let (topic, wire_topic) = (topic.clone(), wire_topic.clone());
+        Self {
+            topic_broker: Arc::new(TopicBroker { topic, wire_topic, name: "".into(), broker: None }),
+            id: 0,
+        }
     }
 
     pub(crate) fn wire_topic(&self) -> &str {

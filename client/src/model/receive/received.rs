@@ -51,8 +51,8 @@ impl Received {
     /// ```
     pub fn new(mut message: Message) -> Result<Self, Error> {
         let invalid = |text: String| Error::new(ErrorKind::InvalidMessage, text);
-        if let Some(flaw) = message.options.as_ref().and_then(|options| options.flaw.clone()) {
-            return Err(invalid(flaw));
+        if let Some(flaw) = message.flaw() {
+            return Err(invalid(flaw.to_owned()));
         }
         let mut encoded = message.properties.clone();
         let id = message.id.ensure(tokio::time::Instant::now());
@@ -175,6 +175,16 @@ impl Received {
     /// The order key, if the sender stored one; an integer is in decimal.
     pub fn order_key(&self) -> Option<&str> {
         self.property(key::ORDER_KEY)
+    }
+
+    /// The sender's [`priority`](Message::priority).
+    pub fn priority(&self) -> Option<u32> {
+        self.property(key::PRIORITY)?.parse().ok()
+    }
+
+    /// The [`lite_topic`](Message::lite_topic) that it was sent to.
+    pub fn lite_topic(&self) -> Option<&str> {
+        self.property(key::LITE_TOPIC)
     }
 
     /// Why it became a dead letter, if a liftmq consumer made it one and knew the cause.

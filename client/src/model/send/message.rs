@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
+use liftmq_remoting::protocol::java;
 use liftmq_remoting::protocol::properties::{self, key};
 use serde::Serialize;
 use smol_str::SmolStr;
@@ -12,7 +13,7 @@ use super::message_id::MessageId;
 use super::order_key::{KeyText, OrderKey};
 use super::properties::Properties;
 use super::selector::QueueSelector;
-use crate::model::Queue;
+use crate::model::{Queue, check_lite_topic};
 use crate::support::clock;
 
 const MAX_DELAY_LEVEL: u8 = 18;
@@ -37,7 +38,7 @@ pub struct Message {
     /// In wire form, without the id.
     pub(crate) properties: Properties,
     pub(crate) id: MessageId,
-    /// Java's hash of the order key.
+    /// Java's hash of the order key, or of the lite topic.
     pub(crate) order_hash: Option<i32>,
     /// Boxed, because most messages have none and are moved several times.
     pub(crate) options: Option<Box<SendOptions>>,
@@ -68,6 +69,8 @@ pub(crate) enum Kind {
     /// A transaction's message.
     Half,
     Reply,
+    Priority,
+    Lite,
 }
 
 impl Message {
@@ -176,6 +179,24 @@ impl Message {
         self.with_delay(Kind::Timed, key::TIMER_DELIVER_MS, clock::epoch_millis(time))
     }
 
+    /// Has POP deliver it ahead of messages with a lower priority, on a topic of type `PRIORITY`. Such a topic
+    /// has one level for each of a broker's queues, from 0, and a higher number counts as the top level.
+    /// Needs a broker from 5.4.
+    pub fn priority(self, priority: u16) -> Self {
+        self.with_kind(Kind::Priority).with_system(key::PRIORITY, "the priority", &priority.to_string())
+    }
+
+    /// Sends it to a lite topic: a named queue within a topic of type `LITE`, which is made on first use and
+    /// keeps its messages in order. Needs a broker from 5.5.
+    pub fn lite_topic(mut self, name: impl AsRef<str>) -> Self {
+        let name = name.as_ref();
+        if let Err(error) = check_lite_topic(name) {
+            return self.flawed(error.to_string());
+        }
+        self.order_hash = Some(java::string_hash(name));
+        self.with_kind(Kind::Lite).with_system(key::LITE_TOPIC, "the lite topic", name)
+    }
+
     /// Replaces the producer's time-out for this send. It includes any wait for room.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.options_mut().timeout = Some(timeout);
@@ -236,7 +257,43 @@ impl Message {
 
     /// The order key; an integer is in decimal.
     pub fn get_order_key(&self) -> Option<&str> {
-        self.order_hash.map(|_| self.get_property(key::ORDER_KEY).unwrap_or_default())
+        self.ordering_key().filter(|_| self.kind() != Kind::Lite)
+    }
+
+    /// The order key or the lite topic. It keeps its place among the messages that have the same.
+    pub(crate) fn ordering_key(&self) -> Option<&str> {
+        let name = if self.kind() == Kind::Lite { key::LITE_TOPIC } else { key::ORDER_KEY };
+        self.order_hash.map(|_| self.get_property(name).unwrap_or_default())
+    }
+
+    /// Why it cannot be sent on any wire. Only a message with options can have such a flaw.
+    pub(crate) fn flaw(&self) -> Option<&str> {
+        let options = self.options.as_ref()?;
+        let has_order_key = || self.get_property(key::ORDER_KEY).is_some();
+        match options.kind {
+            _ if options.flaw.is_some() => options.flaw.as_deref(),
+            Kind::Priority | Kind::Lite if has_order_key() => {
+                Some("a message with a priority or a lite topic cannot also have an order key")
+            }
+            Kind::Lite if options.queue.is_some() || options.selector.is_some() => {
+                Some("a lite topic has its own queue, so it takes no `queue` or `selector`")
+            }
+            _ => None,
+        }
+    }
+
+    /// What it has that a gRPC proxy would ignore.
+    pub(crate) fn remoting_only(&self) -> Option<&'static str> {
+        if self.get_order_key() == Some("") {
+            return Some("an empty order key");
+        }
+        match self.options.as_deref()? {
+            SendOptions { kind: Kind::Reply, .. } => Some("a reply"),
+            SendOptions { kind: Kind::Delayed, .. } => Some("`delay_level`, unlike `deliver_after`,"),
+            SendOptions { queue: Some(_), .. } => Some("sending to a given `queue`"),
+            SendOptions { selector: Some(_), .. } => Some("a `selector`"),
+            SendOptions { flag, .. } => (*flag != 0).then_some("a message's `flag`"),
+        }
     }
 
     /// One property.
@@ -279,8 +336,19 @@ impl Message {
         }
         let delays = [key::DELAY_LEVEL, key::TIMER_DELAY_MS, key::TIMER_DELIVER_MS];
         self.properties.retain(|name| !delays.contains(&name));
-        self.options_mut().kind = kind;
-        self.with_system(name, "the delay", &value.to_string())
+        self.with_kind(kind).with_system(name, "the delay", &value.to_string())
+    }
+
+    /// A broker would honour only one of two kinds, and drop the other in silence.
+    fn with_kind(mut self, kind: Kind) -> Self {
+        let is_delay = |kind| matches!(kind, Kind::Delayed | Kind::Timed);
+        let before = std::mem::replace(&mut self.options_mut().kind, kind);
+        if before == Kind::Plain || before == kind || (is_delay(before) && is_delay(kind)) {
+            return self;
+        }
+        self.flawed(
+            "a message can be only one of these: delayed, a reply, of a priority, in a lite topic".into(),
+        )
     }
 
     pub(crate) fn flawed(mut self, flaw: String) -> Self {

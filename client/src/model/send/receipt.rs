@@ -27,6 +27,10 @@ pub struct Receipt {
 }
 
 impl Receipt {
+    /// A field of a reply over gRPC: the proxy's address.
+    pub(crate) const PROXY: &str = "proxy";
+    /// Another: each message's offset, joined by commas, if the proxy has given more than the first.
+    pub(crate) const OFFSETS: &str = "offsets";
     fn stored(&self) -> &Stored {
         self.result.stored().expect("receipts are only made once the reply is posted")
     }
@@ -47,7 +51,8 @@ impl Receipt {
         self.id.as_str()
     }
 
-    /// The queue that the message went to.
+    /// The queue that the message went to. A gRPC proxy does not say which, so there the broker's name is
+    /// empty and the id is 0.
     pub fn queue(&self) -> &Queue {
         &self.stored().queue
     }
@@ -55,10 +60,12 @@ impl Receipt {
     /// The message's offset in its queue. A delayed or transactional message has none there yet,
     /// and this is its offset in the broker's own holding topic.
     pub fn offset(&self) -> u64 {
-        self.stored().first_offset + self.position() as u64
+        let own = || self.reply_field(Self::OFFSETS)?.split(',').nth(self.position())?.parse().ok();
+        let own = self.queue().broker().is_empty().then(own).flatten();
+        own.unwrap_or(self.stored().first_offset + self.position() as u64)
     }
 
-    /// The broker's id for the stored copy: Java's `offsetMsgId`.
+    /// The broker's id for the stored copy: Java's `offsetMsgId`. There is none over gRPC.
     pub fn offset_id(&self) -> Option<&str> {
         self.stored().reply.get("msgId")?.split(',').nth(self.position())
     }

@@ -171,8 +171,13 @@ impl Producer {
         {
             return Err(self.describe_flaw(message));
         }
-        if message.options.as_ref().is_some_and(|options| options.flaw.is_some()) {
+        if message.options.is_some() && message.flaw().is_some() {
             return Err(self.describe_flaw(message));
+        }
+        if options.is_grpc()
+            && let Some(what) = message.remoting_only()
+        {
+            return Err(Error::needs_remoting(what));
         }
         let timeout = self.config.options.timeout_of(message);
         let timeout = waited.map_or(timeout, |waited| timeout.saturating_sub(waited));
@@ -191,8 +196,8 @@ impl Producer {
     fn describe_flaw(&self, message: &Message) -> Error {
         let (body, properties) = (message.body.len(), message.properties.len());
         let limit = self.config.options.max_body_size;
-        let text = match message.options.as_ref().and_then(|options| options.flaw.clone()) {
-            Some(flaw) => flaw,
+        let text = match message.flaw() {
+            Some(flaw) => flaw.to_owned(),
             None if body == 0 => "the body is empty, and must have at least 1 byte".to_owned(),
             None if body > limit => {
                 format!("the body has {body} bytes, and the limit (`max_body_size`) is {limit}")

@@ -13,8 +13,7 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 pub(crate) use intake::uses_up_a_turn;
-use liftmq_remoting::transport::{BoxFuture, Connection};
-use rustc_hash::FxHashMap;
+use liftmq_remoting::transport::BoxFuture;
 pub(crate) use service::Producer;
 use smol_str::SmolStr;
 use tokio::sync::mpsc;
@@ -25,7 +24,7 @@ use crate::model::{AttemptResult, Broker, Receipt, Result, Route};
 use crate::producer::outbox::{Attempt, FollowUp, InFlight, SentRequest};
 use crate::settings::ProducerOptions;
 use crate::support::{Timer, clock};
-use crate::wire::remoting::{Buffers, RawReply, SendRequest, Submitted, TopicHeader};
+use crate::wire::{RawReply, SendRequest, Sender, Submitted};
 
 /// A topic with no send for between one and two of these is forgotten.
 const IDLE_SWEEP: Duration = Duration::from_secs(300);
@@ -53,21 +52,18 @@ struct Dispatcher {
     signals: mpsc::UnboundedReceiver<Signal>,
     lookups: FuturesUnordered<BoxFuture<'static, (SmolStr, Result<Arc<Route>>)>>,
     in_flight: InFlight<Submitted>,
-    /// By wire topic. Like the buffers, they are made again when needed after each idle sweep.
-    headers: FxHashMap<SmolStr, TopicHeader>,
-    buffers: Buffers,
+    /// Made again after each idle sweep, so that it keeps nothing for forgotten topics.
+    sender: Sender,
 }
 
 impl Dispatcher {
     fn new(producer: Arc<Producer>, signals: mpsc::UnboundedReceiver<Signal>) -> Self {
-        let (lookups, headers, buffers) = Default::default();
         Self {
             in_flight: InFlight::new(producer.config.options.clone()),
+            sender: Sender::new(&producer.instance.wire, producer.config.clone()),
+            lookups: FuturesUnordered::new(),
             producer,
             signals,
-            lookups,
-            headers,
-            buffers,
         }
     }
 
@@ -108,7 +104,7 @@ impl Dispatcher {
             if now >= next_sweep {
                 next_sweep = now + IDLE_SWEEP;
                 producer.outbox.lock().forget_idle_topics();
-                (self.headers, self.buffers) = Default::default();
+                self.sender = Sender::new(&producer.instance.wire, producer.config.clone());
             }
             due = [self.launch(now), ends_by].into_iter().flatten().fold(next_sweep, Instant::min);
             if let Some(deadline) = ends_by
@@ -135,39 +131,29 @@ impl Dispatcher {
         // Encoding is the costly part, so it is done outside the lock.
         let mut leaving = std::mem::take(&mut self.in_flight.leaving);
         let now_millis = if leaving.is_empty() { 0 } else { clock::now_millis() };
-        let mut connection = None;
-        leaving.drain(..).for_each(|attempt| self.submit(attempt, &mut connection, now, now_millis));
+        for (index, attempt) in leaving.drain(..).enumerate() {
+            self.submit(attempt, index > 0, now, now_millis);
+        }
         self.in_flight.leaving = leaving;
         due
     }
 
-    /// `last` is the broker index and the connection of this turn's previous request.
-    fn submit(
-        &mut self,
-        mut attempt: Box<Attempt<Submitted>>,
-        last: &mut Option<(usize, Connection)>,
-        now: Instant,
-        now_millis: i64,
-    ) {
-        let (producer, batch, broker) = (&self.producer, &attempt.batch, attempt.queue.host());
-        let header = self.headers.entry(attempt.queue.topic_broker.wire_topic.clone());
+    /// `follows` says that it is not the first request of this turn.
+    fn submit(&mut self, mut attempt: Box<Attempt<Submitted>>, follows: bool, now: Instant, now_millis: i64) {
+        let (producer, batch) = (&self.producer, &attempt.batch);
         let request = SendRequest {
             entries: &batch.entries,
-            topic: header.or_insert_with(|| TopicHeader::new(attempt.queue.wire_topic(), &producer.config)),
             queue: &attempt.queue,
             added: attempt.added.as_deref(),
             born_millis: now_millis - now.saturating_duration_since(batch.created).as_millis() as i64,
             key_in_header: attempt.key_in_header,
             is_probe: attempt.is_probe(),
+            leave_by: batch.latest,
+            deadline: attempt.deadline,
         };
-        let (request, wire) = (request.encode(&producer.config, &self.buffers), &producer.instance.wire);
-        if last.as_ref().is_none_or(|(index, _)| *index != broker.index) {
-            *last = broker.master().map(|address| (broker.index, wire.pool.connection(&address)));
-        }
-        let (connection, signals, id) =
-            (last.as_ref().map(|last| &last.1), producer.signals.clone(), attempt.id);
+        let (signals, id) = (producer.signals.clone(), attempt.id);
         let reply = move |reply| drop(signals.send(Signal::Reply(id, reply)));
-        match Submitted::new(wire, connection, request, (batch.latest, attempt.deadline), reply) {
+        match self.sender.submit(&request, follows, reply) {
             Ok(request) => {
                 attempt.request = request;
                 self.in_flight.submitted(attempt);
@@ -184,7 +170,7 @@ impl Dispatcher {
         let Some(mut attempt) = self.in_flight.take(id) else { return };
         let (producer, instance) = (&self.producer, &self.producer.instance);
         let result =
-            attempt.request.read(&instance.wire, attempt.queue.host(), reply, attempt.added.is_none());
+            self.sender.read(&mut attempt.request, attempt.queue.host(), reply, attempt.added.is_none());
         match attempt.checked(result) {
             AttemptResult::Stored { first_offset, reply, added } => {
                 let (entries, waited) =
@@ -206,7 +192,7 @@ impl Dispatcher {
                 let follow_up =
                     self.in_flight.failed(&mut producer.outbox.lock(), attempt, error, may_have_run, now);
                 match follow_up {
-                    Some(FollowUp::SuspectBroker) => instance.heartbeats.suspect(queue.host()),
+                    Some(FollowUp::SuspectBroker) => instance.suspect(queue.host()),
                     Some(FollowUp::RefreshRoute) => instance.routes.refresh_soon(queue.wire_topic()),
                     None => {}
                 }

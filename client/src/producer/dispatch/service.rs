@@ -113,14 +113,16 @@ impl Producer {
         topic.adopt_queues(&route, Instant::now());
         topic.route = Some(route.clone());
         self.outbox.lock().topics().insert(topic);
-        self.instance.heartbeats.announce_to(&route.brokers, None).await
+        self.instance.announce_to(&route.brokers, None).await
     }
 
     /// The topic's route or, where brokers create topics on a first send, the one that it will have.
     pub async fn find_route(&self, wire_topic: &str) -> Result<Arc<Route>> {
         let queues = self.config.options.auto_create_queues;
         match self.instance.routes.get(wire_topic).await {
-            Err(missing) if missing.kind() == ErrorKind::NoRoute && queues > 0 => {
+            Err(missing)
+                if missing.kind() == ErrorKind::NoRoute && queues > 0 && !self.config.options.is_grpc() =>
+            {
                 let template = self.instance.routes.template(wire_topic, queues.into()).await;
                 template.map_err(|error| if is_outage(&error) { error } else { missing })
             }
@@ -205,6 +207,13 @@ impl Member for Producer {
 
     fn handler(&self) -> Option<&dyn Handler> {
         self.checks.as_ref().map(|checks| checks as _)
+    }
+
+    #[cfg(feature = "grpc")]
+    fn check_transaction(&self, record: liftmq_remoting::protocol::Record, proxy: &Arc<str>, id: String) {
+        if let Some(checks) = &self.checks {
+            checks.take_from_proxy(record, proxy, id, &self.config.group);
+        }
     }
 
     fn route_changed(&self, topic: &str) {

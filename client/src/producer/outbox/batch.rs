@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::model::{BatchResult, Entry, Error, ErrorKind, FailedSends, Outcome, ResultSlot, SendError};
 
-/// Order keys with a failed send. Messages queued behind one must not overtake it.
+/// Order keys and lite topics with a failed send. Messages queued behind one must not overtake it.
 #[derive(Default)]
 pub(crate) struct BrokenKeys(BTreeSet<String>);
 
@@ -17,11 +17,11 @@ impl BrokenKeys {
     }
 
     pub fn add(&mut self, entry: &Entry) {
-        self.0.extend(entry.message.get_order_key().map(str::to_owned));
+        self.0.extend(entry.message.ordering_key().map(str::to_owned));
     }
 
     pub fn holds_back(&self, entry: &Entry) -> bool {
-        !self.is_empty() && entry.message.get_order_key().is_some_and(|key| self.0.contains(key))
+        !self.is_empty() && entry.message.ordering_key().is_some_and(|key| self.0.contains(key))
     }
 
     pub fn error() -> Error {

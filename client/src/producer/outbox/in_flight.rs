@@ -17,7 +17,8 @@ use super::retry::Fault;
 use super::topic::UNROUTED;
 use super::topics::LaneId;
 use crate::model::{
-    AttemptResult, Broker, BrokerProperties, Error, ErrorKind, KeyInHeader, Outcome, Queue, Refusal, Stored,
+    AttemptResult, Broker, BrokerProperties, Error, ErrorKind, KeyInHeader, Kind, Outcome, Queue, Refusal,
+    Stored,
 };
 use crate::observe::TopicMeter;
 use crate::settings::ProducerOptions;
@@ -118,8 +119,16 @@ impl<R> InFlight<R> {
         }
         link.window.leave(attempt.wire_size);
         link.failures = 0;
-        let stored =
-            Stored { queue: attempt.queue.clone(), first_offset, reply, slots: attempt.slots.take() };
+        let queue = match attempt.batch.entries.first().map(|entry| entry.message.kind()) {
+            _ if self.options.is_grpc() => attempt.queue.unnamed(),
+            // The broker picks the queue by the priority.
+            Some(Kind::Priority) => {
+                let id = reply.parse::<i32>("queueId").map_or(0, i32::unsigned_abs);
+                Queue { id, ..attempt.queue.clone() }
+            }
+            _ => attempt.queue.clone(),
+        };
+        let stored = Stored { queue, first_offset, reply, slots: attempt.slots.take() };
         self.successes.push(Success {
             tally: Tally::of(&attempt.batch.entries),
             attempt,
@@ -202,7 +211,11 @@ impl<R> InFlight<R> {
         let (outcome, members) = (history.outcome(), attempt.batch.entries.len());
         let is_ordered =
             attempt.batch.entries.first().is_some_and(|entry| entry.message.order_hash.is_some());
-        if fault == Fault::WrongType && is_ordered && history.consecutive_failures < 2 {
+        if fault == Fault::WrongType
+            && is_ordered
+            && !self.options.is_grpc()
+            && history.consecutive_failures < 2
+        {
             history.consecutive_failures += 1;
             let had_key = attempt.key_in_header == KeyInHeader::Always || !attempt.was_batch_frame;
             if let Some(topic) = outbox.topics.at(attempt.lane.topic) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use super::batch::Batch;
-use crate::model::{Entry, FailedSends, Kind, Queue};
+use crate::model::{Entry, FailedSends, Queue};
 use crate::settings::ProducerOptions;
 
 /// How far back an unordered message looks for a batch, past ones that cannot take it.
@@ -122,7 +122,7 @@ impl Lane {
         failures: &Arc<dyn FailedSends>,
         now: Instant,
     ) -> (usize, bool) {
-        let may_batch = may_batch && entry.message.kind() == Kind::Plain;
+        let may_batch = may_batch && options.may_batch(&entry.message);
         self.load.add(entry.weight());
         let open = may_batch.then(|| self.open_batch_for(entry, options)).flatten();
         let index = open.unwrap_or_else(|| self.add_batch(may_batch, failures, now, entry.deadline));

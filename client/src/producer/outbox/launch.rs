@@ -139,6 +139,7 @@ impl<R: SentRequest> InFlight<R> {
             self.options.timeout_of(&batch.entries[0].message).max(batch.latest - now),
             batch.earliest - now,
         );
+        let could_fail_over = could_fail_over || self.options.proxies > 1;
         let limit =
             attempt_limit(&batch.history, &self.options, could_fail_over, times, queue.host().round_trip());
         self.last_id += 1;

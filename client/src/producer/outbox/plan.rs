@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use liftmq_remoting::protocol::version;
 use tokio::time::Instant;
 
 use super::batch::Batch;
@@ -41,16 +42,30 @@ enum Fitness {
     Good,
     /// Slow or failing of late, and so a last resort.
     Poor,
-    /// It is unreachable or, for a timed message, of unknown version. The next heartbeat settles either.
+    /// It is unreachable or, for a message that needs a recent one, of unknown version. The next heartbeat settles either.
     Unknown,
-    LacksTimers,
+    TooOld,
+}
+
+/// The first release that has this kind of message, and what to say to an older one, which would store it as
+/// a plain one.
+fn needed_release(batch: &Batch) -> Option<(i32, &'static str)> {
+    match batch.entries[0].message.kind() {
+        Kind::Timed => Some((
+            version::V5_0_0,
+            "the broker is older than 5.0 and would deliver a timed message at once; use `delay_level`",
+        )),
+        Kind::Priority => Some((version::V5_4_0, "the broker is older than 5.4, and has no priorities")),
+        Kind::Lite => Some((version::V5_5_0, "the broker is older than 5.5, and has no lite topics")),
+        _ => None,
+    }
 }
 
 fn fitness(broker: &Broker, batch: &Batch, now: Instant) -> Fitness {
-    if batch.entries[0].message.kind() == Kind::Timed {
-        match broker.is_v5() {
+    if let Some((release, _)) = needed_release(batch) {
+        match broker.is_at_least(release) {
             Some(true) => {}
-            Some(false) => return Fitness::LacksTimers,
+            Some(false) => return Fitness::TooOld,
             None => return Fitness::Unknown,
         }
     }
@@ -97,9 +112,8 @@ pub(crate) fn plan(
     match (best, batch.history.not_before.filter(|time| *time > now)) {
         (Fitness::Unknown, _) => return Plan::Wait(Some(now + RECHECK)),
         (Fitness::Poor, Some(time)) => return Plan::Wait(Some(time)),
-        (Fitness::LacksTimers, _) => {
-            let text =
-                "the broker is older than 5.0 and would deliver a timed message at once; use `delay_level`";
+        (Fitness::TooOld, _) => {
+            let (_, text) = needed_release(batch).expect("only then can a broker be too old");
             return Plan::Fail(Error::new(ErrorKind::Unsupported, text));
         }
         _ => {}

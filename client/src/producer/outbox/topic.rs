@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use liftmq_remoting::protocol::java;
 use liftmq_remoting::protocol::names::{DEAD_LETTER_PREFIX, RETRY_PREFIX};
 use liftmq_remoting::simulation;
 use rustc_hash::FxHashMap;
@@ -14,7 +15,7 @@ use super::lane::{Affinity, Lane, Target};
 use super::selection::{Choice, selector_for};
 use super::spread::Spread;
 use crate::model::{
-    Error, ErrorKind, KeyInHeader, Message, Namespace, Queue, QueueSelector, Result, Route, selector,
+    Error, ErrorKind, KeyInHeader, Kind, Message, Namespace, Queue, QueueSelector, Result, Route, selector,
 };
 use crate::observe::TopicMeter;
 use crate::settings::ProducerOptions;
@@ -28,6 +29,10 @@ const FAILING_FOR: Duration = Duration::from_secs(10);
 /// A queue whose master has left the route still takes messages for this long. That is time enough to
 /// find the broker unreachable, after which it is waited for.
 const NOTICING_TIME: Duration = Duration::from_secs(10);
+
+/// Ordered messages that cannot be batched go one at a time in each lane, so a queue has this many lanes
+/// for them.
+const STRIPES: u32 = 32;
 
 /// Why a message has no lane yet.
 pub(crate) enum Unplaced {
@@ -63,7 +68,8 @@ struct QueueLanes {
     is_writable: bool,
     /// When a route first lacked its broker's master, and the broker's epoch then.
     lost_master: Option<(Instant, u32)>,
-    by_affinity: [Option<usize>; 3],
+    /// Further ordered lanes, the stripes, follow the first.
+    by_affinity: Vec<Option<usize>>,
 }
 
 impl QueueLanes {
@@ -119,11 +125,11 @@ impl Topic {
         let masterless = masterless.map(|queue| (queue, false));
         for (queue, is_writable) in masterless.chain(route.writable.iter().map(|queue| (queue, true))) {
             let new =
-                QueueLanes { linked: queue.clone(), is_writable, lost_master: None, by_affinity: [None; 3] };
+                QueueLanes { linked: queue.clone(), is_writable, lost_master: None, by_affinity: Vec::new() };
             let lanes = self.queues.entry(queue.clone()).or_insert(new);
             (lanes.linked, lanes.is_writable) = (queue.clone(), is_writable);
             // A static topic's queue keeps its name when it moves to another broker.
-            for index in lanes.by_affinity.into_iter().flatten() {
+            for index in lanes.by_affinity.iter().copied().flatten() {
                 if let Target::Queue(linked, _) = &mut self.lanes[index].target {
                     *linked = queue.clone();
                 }
@@ -162,13 +168,16 @@ impl Topic {
         } else if let Some(selector) = selector_for(message, options) {
             return Err(Unplaced::NeedsSelector(selector.clone(), route.clone()));
         } else if let Some(hash) = message.order_hash {
+            if options.is_grpc() || message.kind() == Kind::Lite {
+                return self.stripe_for(message, route.clone(), now);
+            }
             let position = selector::by_hash(hash, route.writable.len());
             if let Some(Some(lane)) = self.ordered_lanes.get(position) {
                 return Ok(*lane);
             }
             let route = route.clone();
             let lane =
-                self.lane_for(&route.writable[position], Affinity::Ordered, route.writable.len(), now)?;
+                self.lane_for(&route.writable[position], (Affinity::Ordered, 0), route.writable.len(), now)?;
             self.ordered_lanes[position] = Some(lane);
             return Ok(lane);
         } else {
@@ -189,14 +198,28 @@ impl Topic {
             (None, false) => Affinity::Pinned,
             (None, true) => Affinity::Preferred,
         };
-        self.lane_for(queue, affinity, route.writable.len(), now)
+        self.lane_for(queue, (affinity, 0), route.writable.len(), now)
+    }
+
+    /// Picks the queue as a proxy does, and as brokers expect of a lite topic. Behind a proxy, a lane then
+    /// holds only keys of one broker, and so a broker that fails holds up no other's keys.
+    #[inline(never)]
+    fn stripe_for(&mut self, message: &Message, route: Arc<Route>, now: Instant) -> Result<usize, Unplaced> {
+        let (hash, queues) = (java::string_hash(message.ordering_key().unwrap_or_default()), &route.writable);
+        let stripe = (hash.unsigned_abs() % STRIPES) as usize;
+        self.lane_for(
+            &queues[java::jump_hash(hash, queues.len())],
+            (Affinity::Ordered, stripe),
+            queues.len(),
+            now,
+        )
     }
 
     #[inline(never)]
     fn lane_for(
         &mut self,
         queue: &Queue,
-        affinity: Affinity,
+        (affinity, stripe): (Affinity, usize),
         writable: usize,
         now: Instant,
     ) -> Result<usize, Unplaced> {
@@ -204,7 +227,9 @@ impl Topic {
         let Some(QueueLanes { linked, by_affinity, .. }) = lanes else {
             return Err(no_route(format!("{queue} is not among its {writable} writable queues")));
         };
-        Ok(*by_affinity[affinity as usize].get_or_insert_with(|| {
+        let index = affinity as usize + stripe;
+        by_affinity.resize(by_affinity.len().max(index + 1), None);
+        Ok(*by_affinity[index].get_or_insert_with(|| {
             self.lanes.push(Lane::new(Target::Queue(linked.clone(), affinity)));
             self.lanes.len() - 1
         }))

@@ -52,6 +52,30 @@ impl Checks {
             CheckRunner { queue, checker },
         )
     }
+
+    #[cfg(feature = "grpc")]
+    pub fn take_from_proxy(&self, record: Record, proxy: &Arc<str>, transaction_id: String, group: &str) {
+        let end = EndTransaction {
+            group: group.to_owned(),
+            topic: record.topic().to_owned(),
+            from_check: true,
+            message_id: record.property(key::UNIQUE_ID).unwrap_or_default().to_owned(),
+            transaction_id,
+            ..EndTransaction::default()
+        };
+        let subject = Subject::new(record.properties());
+        self.take(record, Half { address: proxy.clone(), end, subject, is_behind_proxy: true });
+    }
+
+    fn take(&self, record: Record, half: Half) {
+        let Some(deciding) = Deciding::for_check(&half) else { return };
+        match self.backlog.clone().try_acquire_many_owned((record.size() + CHECK_OVERHEAD) as u32) {
+            Ok(room) => drop(self.queue.send(Check { record, half, deciding, _room: room })),
+            Err(_) => {
+                tracing::warn!(target: "liftmq", "a transaction check was dropped: too many are waiting")
+            }
+        }
+    }
 }
 
 impl Handler for Checks {
@@ -72,14 +96,8 @@ impl Handler for Checks {
             broker_name: request.broker_name,
         };
         let subject = Subject::new(record.properties());
-        let half = Half { address: responder.connection().address().clone(), end, subject };
-        let Some(deciding) = Deciding::for_check(&half) else { return };
-        match self.backlog.clone().try_acquire_many_owned((record.size() + CHECK_OVERHEAD) as u32) {
-            Ok(room) => drop(self.queue.send(Check { record, half, deciding, _room: room })),
-            Err(_) => {
-                tracing::warn!(target: "liftmq", "a transaction check was dropped: too many are waiting")
-            }
-        }
+        let address = responder.connection().address().clone();
+        self.take(record, Half { address, end, subject, is_behind_proxy: false });
     }
 }
 

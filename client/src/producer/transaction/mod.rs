@@ -22,6 +22,8 @@ pub(crate) struct Half {
     /// The request that ends it, with all but the decision filled in.
     end: EndTransaction,
     subject: Subject,
+    /// The address is a gRPC proxy's, which alone knows the offsets.
+    is_behind_proxy: bool,
 }
 
 impl Half {
@@ -32,9 +34,9 @@ impl Half {
             Verdict::NotYet => return Ok(()),
         };
         // Ending an earlier copy would leave the latest to be checked, and delivered a second time.
-        let Half { address, end, subject } = deciding.latest_copy(self);
+        let Half { address, end, subject, .. } = deciding.latest_copy(self);
         let end = EndTransaction { decision, ..end };
-        instance.wire.call(&address, &end).await?;
+        instance.wire.end_transaction(&address, &end).await?;
         if let Some(tracer) = instance.tracer() {
             tracer.add(TraceRecord::ended(&end, &subject, &address, &instance.settings.namespace));
         }
@@ -42,24 +44,29 @@ impl Half {
     }
 
     pub fn of(receipt: &Receipt, message: &Message, group: &str) -> Result<Self> {
-        let (queue, broker) = (receipt.queue(), receipt.queue().host());
+        let end = EndTransaction {
+            group: group.to_owned(),
+            topic: receipt.queue().wire_topic().to_string(),
+            message_id: receipt.id().to_owned(),
+            transaction_id: receipt.reply_field("transactionId").unwrap_or_default().to_owned(),
+            ..EndTransaction::default()
+        };
+        let subject = Subject::new(message.properties.as_bytes());
+        if let Some(proxy) =
+            receipt.reply_field(Receipt::PROXY).filter(|_| receipt.queue().broker().is_empty())
+        {
+            return Ok(Self { address: proxy.into(), end, subject, is_behind_proxy: true });
+        }
+        let broker = receipt.queue().host();
         let stored: OffsetId = receipt.offset_id().unwrap_or_default().parse().map_err(|error| {
             Error::new(ErrorKind::Corrupt, format!("broker {} did not say where it is: {error}", broker.name))
         })?;
         let end = EndTransaction {
-            group: group.to_owned(),
-            topic: queue.wire_topic().to_string(),
             queue_offset: receipt.offset() as i64,
             commit_log_offset: stored.commit_log_offset,
-            message_id: receipt.id().to_owned(),
-            transaction_id: receipt.reply_field("transactionId").unwrap_or_default().to_owned(),
             broker_name: broker.name.to_string(),
-            ..EndTransaction::default()
+            ..end
         };
-        Ok(Self {
-            address: broker.require_master()?,
-            end,
-            subject: Subject::new(message.properties.as_bytes()),
-        })
+        Ok(Self { address: broker.require_master()?, end, subject, is_behind_proxy: false })
     }
 }

@@ -44,8 +44,9 @@ impl Deciding {
     pub fn latest_copy(&self, known: Half) -> Half {
         let checked = UNDECIDED.lock().get(&self.0).and_then(|entry| entry.checked.clone());
         let is_later = |copy: &Half| {
-            (&copy.address, &copy.end.group) == (&known.address, &known.end.group)
-                && copy.end.queue_offset > known.end.queue_offset
+            let follows = copy.address == known.address && copy.end.queue_offset > known.end.queue_offset;
+            // A check may come through any proxy, and has no offset there.
+            copy.end.group == known.end.group && (follows || (copy.is_behind_proxy && known.is_behind_proxy))
         };
         checked.filter(is_later).unwrap_or(known)
     }

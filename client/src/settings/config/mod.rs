@@ -160,6 +160,7 @@ impl ClientConfig {
         }
         if let Some(addresses) = &self.name_servers {
             settings.name_servers.clear();
+            settings.proxies.clear();
             settings.address_servers.clear();
             settings.add_name_servers(&match addresses {
                 Addresses::Joined(joined) => joined.clone(),

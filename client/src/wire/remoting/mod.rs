@@ -2,7 +2,6 @@
 
 mod bans;
 mod buffers;
-mod dial;
 mod pop;
 mod queue;
 mod records;
@@ -14,20 +13,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use bans::Bans;
-pub(crate) use buffers::Buffers;
-pub(crate) use dial::Dialler;
 use liftmq_remoting::protocol::command::{Command, GetMaxOffset, MASTER_ID};
 use liftmq_remoting::protocol::{Frame, names, version};
 use liftmq_remoting::transport::{CallError, Endpoint, Handler, Pool, Request, parse_reply};
-pub(crate) use pop::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord, require_pop};
+pub(crate) use pop::require_pop;
 pub(crate) use queue::{OffsetMove, PullOptions, PullPage, RemoteQueue, offset_of};
 pub(crate) use records::{Cut, Decoded, Decoder, Split, split_records, unpacked};
+#[cfg(feature = "grpc")]
+pub(super) use refusal::classify;
 pub(crate) use refusal::{call_error, refuse};
-pub(crate) use send::{RawReply, SendRequest, Submitted, TopicHeader};
+pub(crate) use send::{RawReply, Sender, Submitted};
 pub(crate) use send_back::{RecordCopy, origin_topic};
 use tokio::time::Instant;
 
-use crate::model::{Broker, ErrorKind, Refusal, Result};
+use super::Dialler;
+use crate::model::{Broker, Error, ErrorKind, Refusal, Result};
 use crate::observe::CallWatch;
 use crate::settings::Settings;
 use crate::support::{Tasks, clock};
@@ -47,12 +47,12 @@ pub(crate) struct Remoting {
 
 impl Remoting {
     /// `incoming` serves brokers' requests. The connections' tasks run on `tasks`.
-    pub fn new(settings: &Settings, dial: Dialler, incoming: Arc<dyn Handler>, tasks: &Tasks) -> Self {
+    pub fn new(settings: &Settings, dial: Arc<Dialler>, incoming: Arc<dyn Handler>, tasks: &Tasks) -> Self {
         let mut endpoint = Endpoint::new(incoming);
         (endpoint.runtime, endpoint.tasks) = (Some(tasks.runtime.clone()), tasks.tracker.clone());
         endpoint.connect_timeout = settings.request_timeout;
         endpoint.silence_limit = settings.request_timeout.clamp(SILENCE_LIMIT.0, SILENCE_LIMIT.1);
-        Self { pool: Pool::new(endpoint, Arc::new(dial)), settings: settings.clone() }
+        Self { pool: Pool::new(endpoint, dial), settings: settings.clone() }
     }
 
     pub fn request_deadline(&self) -> Instant {
@@ -63,12 +63,19 @@ impl Remoting {
     /// returns goes to [`finished`](Self::finished), with the result.
     fn finish(&self, address: &str, request: &mut Request) -> Result<Option<Box<CallWatch>>> {
         let settings = &self.settings;
+        if settings.is_grpc() {
+            return Err(Error::needs_remoting(format_args!("request {}", request.header.code)));
+        }
         request.header.encoding = settings.encoding;
         if !settings.namespace_v2.is_empty() {
             request.header.fields.push("nsd", "true");
             request.header.fields.push("ns", &settings.namespace_v2);
         }
-        let watch = settings.observation.hooks.before_call(address, request)?;
+        let watch = settings.observation.hooks.before_call(
+            address,
+            request.header.code,
+            &mut request.header.fields,
+        )?;
         settings.identity.as_ref().map_or(Ok(()), |identity| identity.sign(request))?;
         Ok(watch)
     }

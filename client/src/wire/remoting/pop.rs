@@ -1,9 +1,6 @@
-//! POP: taking messages for a time, and acknowledging them or changing that time.
+//! POP's requests.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::sync::Arc;
-use std::time::Duration;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -19,52 +16,11 @@ use tokio::time::Instant;
 use super::Remoting;
 use super::queue::{RemoteQueue, offset_of};
 use super::records::split_records;
-use crate::model::{Broker, Error, ErrorKind, Queue, Refusal, Result, Subscription, unless};
+use crate::model::{Broker, Error, ErrorKind, Queue, Refusal, Result, unless};
 use crate::support::clock;
-
-/// The broker refuses more.
-pub(crate) const MOST_PER_POP: usize = 32;
+use crate::wire::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 /// The widest span of offsets that one batched acknowledgement covers. A filter can spread a pop wider.
 const MAX_ACK_SPAN: i64 = 64 * 1024;
-
-pub(crate) struct PopRequest {
-    pub subscription: Arc<Subscription>,
-    pub queue: Queue,
-    /// Pops every queue that the topic has on the broker of `queue`.
-    pub is_for_all_queues: bool,
-    pub most: usize,
-    /// How long the broker may hold the pop while it has nothing.
-    pub hold: Duration,
-    pub invisible_time: Duration,
-    pub is_ordered: bool,
-}
-
-#[derive(Default)]
-pub(crate) struct PopPage {
-    pub records: Vec<PoppedRecord>,
-    /// Whether the broker has more waiting.
-    pub has_backlog: bool,
-    /// Why some popped messages are not among `records`. They come again after their invisible time.
-    pub unreadable: Option<Error>,
-}
-
-pub(crate) struct PoppedRecord {
-    pub record: Record,
-    pub handle: PopHandle,
-    /// Deliveries that the record does not count: an ordered pop returns the same stored record again.
-    pub earlier_deliveries: u32,
-    /// It was stored within a packed batch.
-    pub was_packed: bool,
-}
-
-/// What it takes to acknowledge a popped message, or to change its invisible time.
-#[derive(Clone)]
-pub(crate) struct PopHandle {
-    pub queue: Queue,
-    /// The message is hidden at least until then.
-    pub visible_at: Instant,
-    pub checkpoint: Checkpoint,
-}
 
 pub(crate) fn require_pop(broker: &Broker) -> Result<()> {
     if broker.is_v5() != Some(false) {
@@ -78,7 +34,7 @@ pub(crate) fn require_pop(broker: &Broker) -> Result<()> {
 }
 
 impl PopRequest {
-    pub async fn send(&self, wire: &Remoting, group: &str) -> Result<PopPage> {
+    pub(in crate::wire) async fn send(&self, wire: &Remoting, group: &str) -> Result<PopPage> {
         let (filter, broker) = (&self.subscription.0, self.queue.host());
         require_pop(broker)?;
         // 5.0 confirms a change of an ordered message's invisible time, and does not make it.
@@ -146,7 +102,7 @@ impl PopRequest {
         PoppedRecord {
             // A message that is kept for long must not pin the whole reply.
             record: if record.size() < reply.records.len() { record.detached() } else { record },
-            handle: PopHandle { queue, visible_at, checkpoint },
+            handle: PopHandle::new(queue, visible_at, checkpoint),
             earlier_deliveries: earlier.unwrap_or(0).max(0) as u32,
             was_packed: false,
         }
@@ -186,69 +142,55 @@ impl PopRequest {
         }
         if copies.is_empty() || !gaps.is_empty() {
             let text = "a popped record cannot be read, and comes again after its invisible time";
-            page.unreadable = Some(Error::new(ErrorKind::Corrupt, text));
+            page.flaw = Some(Error::new(ErrorKind::Corrupt, text));
         }
     }
 }
 
-impl PopHandle {
-    /// Whether the broker took the message from the group's POP retry topic.
-    pub fn is_retry(&self) -> bool {
-        self.checkpoint.source != Source::Topic
-    }
-
-    fn check_in_time(&self) -> Result<()> {
-        let text = "its invisible time had passed, so it may come again; extend it sooner";
-        if Instant::now() < self.visible_at { Ok(()) } else { Err(Error::new(ErrorKind::Timeout, text)) }
-    }
-
-    /// After the invisible time it is still tried, but fails.
-    pub async fn ack(&self, wire: &Remoting, group: &str) -> Result<()> {
-        let (in_time, broker) = (self.check_in_time(), self.queue.host());
+impl Remoting {
+    async fn ack_one(&self, group: &str, PopHandle { queue, checkpoint, .. }: &PopHandle) -> Result<()> {
         let request = Ack {
             group: group.into(),
-            topic: self.checkpoint.source.topic(group, self.queue.wire_topic()),
-            queue_id: self.checkpoint.queue_id,
-            offset: self.checkpoint.offset,
-            checkpoint: self.checkpoint.to_string(),
-            broker_name: broker.name.to_string(),
-        };
-        wire.call_master(broker, &request).await.and(in_time)
-    }
-
-    /// Hides the message for `time` from now. The old checkpoint is then void: an acknowledgement
-    /// with it would succeed, and do nothing.
-    pub async fn hide_for(&mut self, wire: &Remoting, group: &str, time: Duration) -> Result<()> {
-        // A late request would add a second copy beside the one that the broker is bringing back.
-        self.check_in_time()?;
-        let (visible_at, broker, checkpoint) =
-            (clock::deadline(time), self.queue.host(), &mut self.checkpoint);
-        let request = ChangeInvisibleTime {
-            group: group.into(),
-            topic: checkpoint.source.topic(group, self.queue.wire_topic()),
+            topic: checkpoint.source.topic(group, queue.wire_topic()),
             queue_id: checkpoint.queue_id,
             offset: checkpoint.offset,
             checkpoint: checkpoint.to_string(),
-            invisible_time: clock::millis(time).max(1),
-            broker_name: broker.name.to_string(),
+            broker_name: queue.host().name.to_string(),
         };
-        let reply = wire.call_master(broker, &request).await?;
+        self.call_master(queue.host(), &request).await
+    }
+
+    pub(in crate::wire) async fn hide_for(
+        &self,
+        group: &str,
+        handle: &mut PopHandle,
+        millis: i64,
+    ) -> Result<()> {
+        let PopHandle { queue, checkpoint, .. } = handle;
+        let request = ChangeInvisibleTime {
+            group: group.into(),
+            topic: checkpoint.source.topic(group, queue.wire_topic()),
+            queue_id: checkpoint.queue_id,
+            offset: checkpoint.offset,
+            checkpoint: checkpoint.to_string(),
+            invisible_time: millis,
+            broker_name: queue.host().name.to_string(),
+        };
+        let reply = self.call_master(queue.host(), &request).await?;
         (checkpoint.pop_time, checkpoint.invisible_time) = (reply.pop_time, reply.invisible_time);
         (checkpoint.revive_queue, checkpoint.start) = (reply.revive_queue, checkpoint.offset);
-        self.visible_at = visible_at;
         Ok(())
     }
 
     /// Acknowledges messages of one broker in one request, as far as their offsets allow.
-    pub async fn ack_together(handles: &[&Self], wire: &Remoting, group: &str) -> Result<()> {
-        let in_time = handles.iter().try_for_each(|handle| handle.check_in_time());
+    pub(in crate::wire) async fn ack(&self, group: &str, handles: &[&PopHandle]) -> Result<()> {
         let (mut ranges, mut singles) = (BTreeMap::<_, Vec<u8>>::new(), Vec::new());
         for handle in handles {
             let Checkpoint {
                 start, pop_time, invisible_time, revive_queue, source, queue_id, offset, ..
             } = handle.checkpoint;
-            if !(0..MAX_ACK_SPAN).contains(&offset.saturating_sub(start)) {
-                singles.push(handle.ack(wire, group));
+            if handles.len() == 1 || !(0..MAX_ACK_SPAN).contains(&offset.saturating_sub(start)) {
+                singles.push(self.ack_one(group, handle));
                 continue;
             }
             let range =
@@ -276,23 +218,16 @@ impl PopHandle {
                 return Ok(());
             };
             let batch = AckBatch { broker_name: broker.name.to_string(), acks };
-            wire.call_master(broker, &BatchAck { broker_name: broker.name.to_string(), batch }).await
+            self.call_master(broker, &BatchAck { broker_name: broker.name.to_string(), batch }).await
         };
         let (batch, singles) = tokio::join!(batch, join_all(singles));
         // Early 5.x has only single acknowledgements. Repeating one does no harm.
         if batch.as_ref().is_err_and(|error| error.is(Refusal::Unsupported)) {
-            return join_all(handles.iter().map(|handle| handle.ack(wire, group)))
+            return join_all(handles.iter().map(|handle| self.ack_one(group, handle)))
                 .await
                 .into_iter()
                 .collect();
         }
-        singles.into_iter().fold(batch, Result::and).and(in_time)
-    }
-}
-
-impl fmt::Display for PopHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let retried = if self.is_retry() { "the retries of " } else { "" };
-        write!(f, "offset {} of {retried}{}", self.checkpoint.offset, self.queue)
+        singles.into_iter().fold(batch, Result::and)
     }
 }

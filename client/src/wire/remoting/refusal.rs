@@ -52,7 +52,7 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::NO_BUYER_ID, &[], Refusal::Unavailable),
     (code::NOT_IN_CURRENT_UNIT, &[], Refusal::Unavailable),
     (code::NOT_SUPPORTED, &[], Refusal::Unsupported),
-    (code::SUBSCRIPTION_PARSE_FAILED, &[], Refusal::BadFilter),
+    (code::SUBSCRIPTION_PARSE_FAILED, &[], Refusal::BadArgument),
     (code::INVALID_PARAMETER, &[], Refusal::WrongPlace),
     (code::NOT_LEADER_FOR_QUEUE, &[], Refusal::WrongPlace),
     (code::TOPIC_NOT_EXIST, &[], Refusal::NoTopic),
@@ -69,7 +69,7 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::ILLEGAL_OPERATION, &[], Refusal::TooLate),
 ];
 
-fn classify(code: i32, remark: &str) -> Refusal {
+pub(in crate::wire) fn classify(code: i32, remark: &str) -> Refusal {
     let row = REFUSALS
         .iter()
         .find(|(listed, phrases, _)| *listed == code && phrases.iter().all(|phrase| remark.contains(phrase)));

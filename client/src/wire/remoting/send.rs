@@ -1,24 +1,26 @@
 //! Turns a batch into a send request, and reads what the reply says.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use liftmq_remoting::protocol::batch::{BatchWriter, COPY_LIMIT, OVERHEAD};
 use liftmq_remoting::protocol::command::{Command, SendMessage};
 use liftmq_remoting::protocol::properties::{self, key};
 use liftmq_remoting::protocol::{FieldValue, Fields, Frame, Header, code, names, sys_flag, version};
 use liftmq_remoting::transport::{CallError, CloseReason, Connection, Priority, Request, parse_reply};
-use tokio::time::Instant;
+use rustc_hash::FxHashMap;
+use smol_str::SmolStr;
 
 use super::Remoting;
 use super::buffers::Buffers;
 use super::queue::offset_of;
 use super::refusal::call_error;
 use crate::model::{
-    AttemptResult, Broker, BrokerProperties, Entry, ErrorKind, KeyInHeader, Kind, MessageId, Queue, Refusal,
-    Result,
+    AttemptResult, Broker, BrokerProperties, Entry, ErrorKind, KeyInHeader, Kind, MessageId, Refusal, Result,
 };
 use crate::observe::CallWatch;
 use crate::settings::ProducerConfig;
+use crate::wire::SendRequest;
 
 const ID_PREFIX: &[u8] = b"UNIQ_KEY\x01";
 /// A broker that adds more than this to each message gets no batches: the room left beside a
@@ -26,14 +28,14 @@ const ID_PREFIX: &[u8] = b"UNIQ_KEY\x01";
 const MAX_ADDED_SIZE: usize = 512;
 
 /// The part of a request that is the same for all of a topic's sends, encoded once.
-pub(crate) struct TopicHeader {
+struct TopicHeader {
     fields: Fields,
     /// Ends the id's property, and adds those that every message gets.
     properties_tail: String,
 }
 
 impl TopicHeader {
-    pub fn new(wire_name: &str, config: &ProducerConfig) -> Self {
+    fn new(wire_name: &str, config: &ProducerConfig) -> Self {
         let mut fields = Fields::default();
         fields.push("a", &config.group);
         fields.push("b", wire_name);
@@ -62,20 +64,49 @@ fn properties_of<'a>(entry: &'a Entry, tail: &'a str) -> [&'a [u8]; 4] {
     [entry.message.properties.as_bytes(), ID_PREFIX, entry.id().as_bytes(), tail.as_bytes()]
 }
 
-/// Messages for one queue, and all else that their request is made from.
-pub(crate) struct SendRequest<'a> {
-    pub entries: &'a [Entry],
-    pub topic: &'a TopicHeader,
-    pub queue: &'a Queue,
-    pub added: Option<&'a str>,
-    pub born_millis: i64,
-    pub key_in_header: KeyInHeader,
-    /// Sends only a stand-in with no key, to see why the broker refuses it.
-    pub is_probe: bool,
+pub(crate) struct Sender {
+    pub(in crate::wire) wire: Arc<Remoting>,
+    config: Arc<ProducerConfig>,
+    /// By wire topic.
+    headers: FxHashMap<SmolStr, TopicHeader>,
+    buffers: Buffers,
+    /// The broker index and the connection of the last request.
+    last: Option<(usize, Connection)>,
+}
+
+impl Sender {
+    pub fn new(wire: Arc<Remoting>, config: Arc<ProducerConfig>) -> Self {
+        let (headers, buffers, last) = Default::default();
+        Self { wire, config, headers, buffers, last }
+    }
+
+    pub fn submit(
+        &mut self,
+        request: &SendRequest<'_>,
+        follows: bool,
+        reply: impl FnOnce(RawReply) + Send + 'static,
+    ) -> Result<Submitted> {
+        let (queue, broker) = (request.queue, request.queue.host());
+        let header = self.headers.entry(queue.topic_broker.wire_topic.clone());
+        let header = header.or_insert_with(|| TopicHeader::new(queue.wire_topic(), &self.config));
+        let mut encoded = request.encode(header, &self.config, &self.buffers);
+        if !follows || self.last.as_ref().is_none_or(|(index, _)| *index != broker.index) {
+            self.last = broker.master().map(|address| (broker.index, self.wire.pool.connection(&address)));
+        }
+        let Some((_, connection)) = &self.last else {
+            // The broker has no master.
+            reply(RawReply(Err(CallError::Closed { reason: CloseReason::Local, sent: false })));
+            return Ok(Submitted::default());
+        };
+        let watch = self.wire.finish(connection.address(), &mut encoded)?;
+        let reply = Box::new(|result| reply(RawReply(result)));
+        let opaque = connection.submit_by(encoded, request.leave_by, request.deadline, reply);
+        Ok(Submitted { connection: Some(connection.clone()), opaque, watch })
+    }
 }
 
 impl SendRequest<'_> {
-    pub fn encode(&self, config: &ProducerConfig, buffers: &Buffers) -> Request {
+    fn encode(&self, topic: &TopicHeader, config: &ProducerConfig, buffers: &Buffers) -> Request {
         let first = &self.entries[0];
         let is_batch = self.key_in_header.needs_batch_frame(self.entries) && !self.is_probe;
         let kind = first.message.kind();
@@ -87,7 +118,7 @@ impl SendRequest<'_> {
         });
         let fields = &mut header.fields;
         *fields = Fields::with_capacity(320 + first.message.properties.len());
-        fields.append(&self.topic.fields);
+        fields.append(&topic.fields);
         self.queue.id().push_to("e", fields);
         let codec = config.options.codec.filter(|_| first.packed.is_some());
         let transaction = if kind == Kind::Half { sys_flag::TRANSACTION_PREPARED } else { 0 };
@@ -108,7 +139,7 @@ impl SendRequest<'_> {
                 );
                 fields.push("i", &only_key);
             }
-            self.batch_body(buffers)
+            self.batch_body(topic, buffers)
         } else if self.is_probe {
             // A broker looks for the key first, and then refuses properties that no record can hold.
             let mut too_long = String::new();
@@ -118,7 +149,7 @@ impl SendRequest<'_> {
             vec![bytes::Bytes::from_static(b"?")]
         } else {
             first.message.get_flag().push_to("h", fields);
-            let mut tail = Cow::from(&self.topic.properties_tail);
+            let mut tail = Cow::from(&topic.properties_tail);
             if kind == Kind::Half {
                 properties::push(tail.to_mut(), key::TRANSACTION, "true");
                 properties::push(tail.to_mut(), key::PRODUCER_GROUP, &config.group);
@@ -129,8 +160,8 @@ impl SendRequest<'_> {
         Request { header, body, priority: Priority::Bulk }
     }
 
-    fn batch_body(&self, buffers: &Buffers) -> Vec<bytes::Bytes> {
-        let tail = [&self.topic.properties_tail, self.added.unwrap_or_default()].concat();
+    fn batch_body(&self, topic: &TopicHeader, buffers: &Buffers) -> Vec<bytes::Bytes> {
+        let tail = [&topic.properties_tail, self.added.unwrap_or_default()].concat();
         let added = OVERHEAD + ID_PREFIX.len() + size_of::<MessageId>() + tail.len();
         let copied = |entry: &Entry| {
             added
@@ -173,25 +204,6 @@ pub(crate) struct Submitted {
 pub(crate) struct RawReply(Result<Frame, CallError>);
 
 impl Submitted {
-    /// The request is dropped unsent after `leave_by`, and given up at `deadline`. `reply` is called
-    /// exactly once, unless this fails. With no connection, the broker has no master.
-    pub fn new(
-        wire: &Remoting,
-        connection: Option<&Connection>,
-        mut request: Request,
-        (leave_by, deadline): (Instant, Instant),
-        reply: impl FnOnce(RawReply) + Send + 'static,
-    ) -> Result<Self> {
-        let Some(connection) = connection else {
-            reply(RawReply(Err(CallError::Closed { reason: CloseReason::Local, sent: false })));
-            return Ok(Self::default());
-        };
-        let watch = wire.finish(connection.address(), &mut request)?;
-        let opaque =
-            connection.submit_by(request, leave_by, deadline, Box::new(|result| reply(RawReply(result))));
-        Ok(Self { connection: Some(connection.clone()), opaque, watch })
-    }
-
     pub fn awaits_reply(&self) -> bool {
         self.connection
             .as_ref()
@@ -207,7 +219,6 @@ impl Submitted {
         }
     }
 
-    /// Works out the broker's added properties only if they are `wanted`, as that costs an allocation.
     pub fn read(
         &mut self,
         wire: &Remoting,

@@ -18,6 +18,7 @@ pub mod expression_type {
 pub mod message_model {
     pub const CLUSTERING: &str = "CLUSTERING";
     pub const BROADCASTING: &str = "BROADCASTING";
+    pub const LITE: &str = "LITE_SELECTIVE";
 }
 
 /// Values of a consumer's `consume_type`.

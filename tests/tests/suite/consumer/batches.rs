@@ -3,12 +3,12 @@
 use super::handlers::{Batches, of_key, send_keyed};
 use super::*;
 
-on_push_and_pop!(
+on_every_kind!(
     a_batch_fills_from_all_queues_and_leaves_when_it_is_full,
     a_batch_that_is_not_full_leaves_after_its_wait,
     with_order_by_key_only_the_failed_keys_run_again,
-    a_shutdown_does_not_wait_for_a_batch_and_loses_none_of_it,
 );
+on_push_and_pop!(a_shutdown_does_not_wait_for_a_batch_and_loses_none_of_it);
 behaviour!(an_orderly_batch_across_queues_repeats_only_the_failed_queue);
 
 async fn a_batch_fills_from_all_queues_and_leaves_when_it_is_full(cluster: Cluster, kind: Kind) {

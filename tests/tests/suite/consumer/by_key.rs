@@ -8,7 +8,7 @@ use liftmq::{Message, PopConsumer};
 use super::handlers::{key_of, of_key, send_keyed};
 use super::*;
 
-on_push_and_pop!(
+on_every_kind!(
     keys_run_at_once_and_each_keeps_its_order,
     a_closure_gives_the_key_and_messages_without_one_keep_their_order,
     a_failing_key_is_retried_in_place_and_holds_only_itself,

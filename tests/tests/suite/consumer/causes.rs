@@ -10,8 +10,8 @@ use super::*;
 on_push_and_pop!(
     a_cause_is_reported_and_stored_on_the_dead_letter,
     a_dead_letter_is_stored_without_its_cause_where_that_cannot_be_added,
-    short_waits_stay_here_and_the_count_survives_a_long_one,
 );
+on_every_kind!(short_waits_stay_here_and_the_count_survives_a_long_one);
 behaviour!(a_policy_times_a_pull_consumer);
 behaviour!([mock, apache5] a_policy_decides_for_popped_messages);
 
@@ -72,7 +72,7 @@ async fn short_waits_stay_here_and_the_count_survives_a_long_one(cluster: Cluste
     assert_eq!(Vec::from_iter(tries.iter().map(Received::reconsume_times)), [0, 1, 2, 3, 4]);
     // A retry through the broker is another stored copy. A popped message stays here throughout.
     let is_first_copy = Vec::from_iter(tries.iter().map(|again| again.offset_id() == tries[0].offset_id()));
-    assert_eq!(is_first_copy, [true, true, true, kind == Kind::Pop, kind == Kind::Pop]);
+    assert_eq!(is_first_copy, [true, true, true, kind != Kind::Push, kind != Kind::Push]);
 }
 
 async fn a_policy_times_a_pull_consumer(cluster: Cluster) {

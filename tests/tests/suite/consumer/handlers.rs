@@ -1,4 +1,4 @@
-//! Runs a test of handlers once on a push consumer, and once on a POP consumer.
+//! Runs a test of handlers on a push consumer, on a POP consumer, and on a push consumer over gRPC.
 
 use liftmq::{Error, Health, Lag, Message, PopConsumer};
 
@@ -8,6 +8,7 @@ use super::*;
 pub enum Kind {
     Push,
     Pop,
+    Grpc,
 }
 
 pub enum Handling {
@@ -16,8 +17,24 @@ pub enum Handling {
 }
 
 /// Declares tests from `async fn name(cluster: Cluster, kind: Kind)`.
+macro_rules! on_every_kind {
+    ($($name:ident),+ $(,)?) => {$(
+        on_push_and_pop!(@module $name {
+            async fn grpc(cluster: Cluster) {
+                $name(cluster, Kind::Grpc).await;
+            }
+
+            behaviour!([mock, apache5] grpc);
+        });
+    )+};
+}
+
+/// The same, for a test that needs remoting.
 macro_rules! on_push_and_pop {
     ($($name:ident),+ $(,)?) => {$(
+        on_push_and_pop!(@module $name {});
+    )+};
+    (@module $name:ident { $($more:tt)* }) => {
         mod $name {
             use super::*;
 
@@ -31,8 +48,9 @@ macro_rules! on_push_and_pop {
 
             behaviour!(push);
             behaviour!([mock, apache5] pop);
+            $($more)*
         }
-    )+};
+    };
 }
 
 /// Starts a member of the stage's group, with no subscription or handler but those that `set_up` gives it.
@@ -47,6 +65,17 @@ macro_rules! start {
             Kind::Pop => {
                 let $builder = patient_pop(&$stage.group, &address).on_event(listener);
                 Handling::Pop($set_up.started().await)
+            }
+            Kind::Grpc => {
+                // There, order is a setting of the group.
+                let is_fifo = stringify!($set_up).contains("orderly");
+                let limit = if is_fifo { i32::MAX - 1 } else { 16 };
+                let amend = |config: &mut GroupConfig| {
+                    (config.consume_message_orderly, config.retry_max_times) = (Some(is_fifo), Some(limit));
+                };
+                $stage.cluster.put_group_with(&$stage.group, amend).await;
+                let $builder = grpc_push(&$stage.group, &$stage.cluster.grpc_address()).on_event(listener);
+                Handling::Push($set_up.started().await)
             }
         }
     }};

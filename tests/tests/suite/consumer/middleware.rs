@@ -8,11 +8,8 @@ use liftmq::{BoxError, Dedup, DedupStore, MemoryStore, Next, RetryPolicy, Router
 use super::handlers::{Batches, key_of, send_keyed};
 use super::*;
 
-on_push_and_pop!(
-    middleware_wraps_every_route_from_the_outside_in,
-    a_tower_service_with_layers_is_a_handler,
-    a_copy_waits_for_the_first_and_runs_only_if_that_fails,
-);
+on_every_kind!(middleware_wraps_every_route_from_the_outside_in, a_tower_service_with_layers_is_a_handler);
+on_push_and_pop!(a_copy_waits_for_the_first_and_runs_only_if_that_fails);
 behaviour!(
     a_send_that_was_stored_twice_is_handled_once,
     copies_within_a_batch_end_as_the_first_does,

@@ -7,13 +7,12 @@ use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 
 use super::*;
 
-on_push_and_pop!(
+on_every_kind!(
     a_misspelt_topic_is_a_problem_until_it_exists,
     hung_calls_are_a_problem_until_they_return,
     failing_calls_are_a_problem_until_one_succeeds,
-    the_lag_counts_what_is_unfinished_and_ages,
-    an_operator_sees_rates_and_handler_times,
 );
+on_push_and_pop!(the_lag_counts_what_is_unfinished_and_ages, an_operator_sees_rates_and_handler_times,);
 behaviour!(pulls_tell_the_lag_and_a_consumer_that_has_stopped_pulling_asks, the_lag_is_exported_as_metrics,);
 
 async fn await_problem(consumer: &Handling, is_wanted: impl Fn(&Problem) -> bool) -> Problem {

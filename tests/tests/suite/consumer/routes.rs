@@ -7,7 +7,7 @@ use liftmq::{Filter, Message, Router};
 use super::handlers::{Batches, send_keyed};
 use super::*;
 
-on_push_and_pop!(
+on_every_kind!(
     each_route_gets_its_own_messages_and_makes_its_subscription,
     a_message_with_no_route_is_reported_and_dead_lettered,
     a_fallback_gets_every_other_tag,

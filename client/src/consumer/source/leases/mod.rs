@@ -2,6 +2,7 @@
 //!
 //! [`LeaseState`] decides, and [`LeaseTask`] makes its requests.
 
+mod acks;
 mod polls;
 mod state;
 #[cfg(test)]
@@ -11,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use acks::{AckBatch, Acks};
 use futures_util::future::poll_immediate;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -26,10 +28,14 @@ use crate::consumer::group::{Group, Standing};
 use crate::consumer::shared::SharedDeliverer;
 use crate::model::{Error, ErrorKind, Health, Item, Queue, Received, Result, Subscription};
 use crate::support::{Mutex, Timer, clock};
-use crate::wire::remoting::{PopHandle, PopPage, PopRequest, offset_of};
+use crate::wire::remoting::offset_of;
+use crate::wire::{PopHandle, PopPage, PopRequest};
 
 /// How long the pops in flight are waited for, at the end of a `receive` or of the consumer.
 const LAST_POPS: Duration = Duration::from_millis(200);
+
+/// How long a subscription's first receives get to reach the brokers, unless they are answered sooner.
+const FIRST_RECEIVES: Duration = Duration::from_secs(1);
 
 pub(crate) struct LeaseSource {
     group: Arc<Group>,
@@ -68,6 +74,35 @@ impl LeaseSource {
         self.deliverer.with(|deliverer| state.polls.set_queues(&wanted, deliverer, Instant::now()));
         drop(state);
         self.wake.notify_one();
+    }
+
+    /// Over gRPC, it is the first receive that fixes where a new group starts, and that checks a filter. A proxy
+    /// holds one that finds nothing for 5 s, and says nothing meanwhile, so this waits only for a while.
+    pub async fn first_receives(&self) -> Result<()> {
+        if !self.group.config.settings.is_grpc() {
+            return Ok(());
+        }
+        let sources = self.with(|state, deliverer, _| {
+            state.polls.pop_for_caller(1, Duration::MAX, deliverer, &mut state.actions);
+            state.polls.unanswered()
+        });
+        self.wake.notify_one();
+        let until = clock::deadline(FIRST_RECEIVES);
+        loop {
+            let changed = self.changed.notified();
+            let answers =
+                self.with(|state, _, _| Vec::from_iter(sources.iter().map(|id| state.polls.answer_of(id))));
+            let mut errors = answers.iter().flatten().filter_map(|answer| answer.as_ref().err());
+            let is_lasting = |error: &&Error| {
+                error.is_denial() || matches!(error.kind(), ErrorKind::InvalidInput | ErrorKind::Unsupported)
+            };
+            if let Some(error) = errors.find(is_lasting) {
+                return Err(error.clone());
+            }
+            if answers.iter().all(Option::is_some) || tokio::time::timeout_at(until, changed).await.is_err() {
+                return Ok(());
+            }
+        }
     }
 
     /// Up to `most` messages as soon as there are any, or none at the `deadline`.
@@ -120,7 +155,7 @@ impl LeaseSource {
 
     /// The application has not taken an ordered message after all, so those behind it have to go back.
     pub fn give_back_behind(&self, message: &Received) {
-        let lane = Polls::lane_of(message.queue());
+        let lane = Polls::lane_of(message);
         self.with(|state, deliverer, now| state.give_back_behind(&lane, message.page.number, deliverer, now));
         self.wake.notify_one();
     }
@@ -180,26 +215,35 @@ impl LeaseSource {
             return Reply::Pop(poll, Ok(PopPage::default()), Duration::ZERO);
         }
         let began = Instant::now();
-        let page = request.send(&self.group.instance.wire, self.group.name()).await;
+        let page = self.group.instance.wire.pop(self.group.name(), &request).await;
         Reply::Pop(poll, page, began.elapsed())
     }
 
     async fn extend(self: Arc<Self>, number: u64, mut handle: PopHandle) -> Reply {
-        let extended = handle
-            .hide_for(&self.group.instance.wire, self.group.name(), self.group.options().invisible_time)
-            .await;
+        let group = &self.group;
+        let extended =
+            group.instance.wire.hide_for(group.name(), &mut handle, group.options().invisible_time).await;
         let explain = |error: Error| error.context(format_args!("cannot extend {handle}"));
         Reply::Extend(number, extended.map_err(explain).map(|()| handle))
+    }
+
+    async fn ack(self: Arc<Self>, mut batch: AckBatch) -> Reply {
+        let acked = self.group.instance.wire.ack(self.group.name(), &Vec::from_iter(&batch.handles)).await;
+        let explain = |error: Error| match &batch.handles[..] {
+            [handle] => error.context(format_args!("cannot acknowledge {handle}")),
+            all => error.context(format_args!("cannot acknowledge {} and {} more", all[0], all.len() - 1)),
+        };
+        Reply::Acks(std::mem::take(&mut batch.lanes), acked.map_err(explain))
     }
 
     async fn end(self: Arc<Self>, lane: LaneId, mut handle: PopHandle, ending: Ending) -> Reply {
         let (wire, group) = (&self.group.instance.wire, self.group.name());
         let (verb, result) = match &ending {
-            Ending::Ack => ("acknowledge", handle.ack(wire, group).await),
-            Ending::GiveBack(delay) => ("give back", handle.hide_for(wire, group, *delay).await),
+            Ending::Ack => ("acknowledge", wire.ack(group, &[&handle]).await),
+            Ending::GiveBack(delay) => ("give back", wire.hide_for(group, &mut handle, *delay).await),
             Ending::DeadLetter(message, reject) => {
-                match Box::pin(self.group.dead_letter(message, reject)).await {
-                    Ok(()) => ("acknowledge", handle.ack(wire, group).await),
+                match Box::pin(self.group.dead_letter_popped(message, &handle, reject)).await {
+                    Ok(()) => ("acknowledge", wire.ack(group, &[&handle]).await),
                     failed => ("dead-letter", failed),
                 }
             }
@@ -216,13 +260,14 @@ impl LeaseSource {
 pub(crate) struct LeaseTask {
     source: Arc<LeaseSource>,
     requests: FuturesUnordered<BoxFuture<'static, Reply>>,
+    acks: Acks,
     timer: Timer,
 }
 
 impl LeaseTask {
     pub fn new(source: Arc<LeaseSource>) -> Self {
         source.update_queues();
-        Self { source, requests: FuturesUnordered::new(), timer: Timer::default() }
+        Self { source, requests: FuturesUnordered::new(), acks: Acks::default(), timer: Timer::default() }
     }
 
     /// Never ends. Cancel safe.
@@ -286,12 +331,20 @@ impl LeaseTask {
                     self.requests.push(source.pop(poll, request, delay).boxed())
                 }
                 Action::Extend(number, handle) => self.requests.push(source.extend(number, handle).boxed()),
+                // An ordered queue gives nothing more until its acknowledgements are in, so those do not wait.
+                Action::End(lane, handle, Ending::Ack) if !source.group.options().is_orderly_by_queue() => {
+                    self.acks.add(lane, handle)
+                }
                 Action::End(lane, handle, ending) => {
                     self.requests.push(source.end(lane, handle, ending).boxed())
                 }
                 Action::Report(event) => source.group.reporter.report(event),
             }
         }
+        // The request in flight may take all its time, and so may the next.
+        let urgent_before = clock::deadline(source.group.config.settings.request_timeout.saturating_mul(2));
+        let ready = self.acks.take_ready(urgent_before);
+        self.requests.extend(ready.into_iter().map(|batch| source.clone().ack(batch).boxed()));
         source.changed.notify_waiters();
         due
     }

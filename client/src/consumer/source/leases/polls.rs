@@ -8,16 +8,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use liftmq_remoting::protocol::Record;
+use liftmq_remoting::protocol::properties::key;
 use smol_str::SmolStr;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::state::Action;
 use crate::consumer::deliver::{Deliverer, QueueId};
-use crate::model::{Error, ErrorKind, Queue, Result, Subscription};
+use crate::model::{Error, ErrorKind, Queue, Received, Result, Subscription};
 use crate::settings::{ConsumerConfig, ConsumerOptions};
 use crate::support::clock;
-use crate::wire::remoting::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
+use crate::wire::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 
 /// A pop that outlives its consumer may still take a message, and hide it for the invisible time.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
@@ -28,11 +29,26 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 const QUICK_CALL: Duration = Duration::from_millis(1);
 
 /// A wire topic and a broker's index.
-type SourceId = (SmolStr, usize);
+pub(super) type SourceId = (SmolStr, usize);
 
-/// One queue of a source. With no queue id, it is the group's POP retry queue there.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct LaneId(SourceId, Option<u32>);
+pub(super) struct LaneId(SourceId, Part);
+
+/// The messages of a source that are handed over in the order they came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    /// The group's POP retry queue.
+    Retries,
+    /// The messages with a priority or a lite topic. The broker has put them in order across its queues.
+    Merged,
+    Queue(u32),
+}
+
+impl LaneId {
+    pub fn source(&self) -> &SourceId {
+        &self.0
+    }
+}
 
 /// What one pop reads. With no queue id, it is every queue of the source.
 #[derive(Clone, Debug)]
@@ -51,13 +67,15 @@ struct Source {
     subscription: Arc<Subscription>,
     /// The queues that the route lists, by id. Empty once the source is no longer to be popped.
     listed: Vec<Queue>,
-    lanes: BTreeMap<Option<u32>, Lane>,
+    lanes: BTreeMap<Part, Lane>,
     pollers: BTreeMap<Option<u32>, Poller>,
     /// What its latest message took in memory.
     weight: Option<usize>,
     /// Acknowledgements and the like in flight.
     ending: usize,
     error: Option<Error>,
+    /// Whether a pop has ended since the subscription was made.
+    has_answered: bool,
 }
 
 pub(super) struct Lane {
@@ -95,14 +113,14 @@ impl Lane {
 impl Source {
     fn open_lane(
         &mut self,
-        id: Option<u32>,
+        id: Part,
         queue: &Queue,
         wake: &Arc<Notify>,
         deliverer: &mut Deliverer,
         now: Instant,
     ) -> &mut Lane {
         self.lanes.entry(id).or_insert_with(|| Lane {
-            id: deliverer.open(queue.clone(), id.is_none(), wake.clone(), now),
+            id: deliverer.open(queue.clone(), id == Part::Retries, wake.clone(), now),
             unopened: VecDeque::new(),
             queue: queue.clone(),
             leases: 0,
@@ -138,17 +156,26 @@ impl Source {
         Action::Pop(poll, request, delay)
     }
 
-    /// Any pop can bring retried messages, so the source is not popped while many of those wait. If
-    /// their calls hang, it is popped for its other messages' sake, as far as the budget allows.
-    fn has_enough_retries(&self, options: &ConsumerOptions, deliverer: &Deliverer) -> bool {
-        self.lanes.get(&None).is_some_and(|retries| {
-            let status = deliverer.status(retries.id);
+    /// A pop cannot leave out retried or merged messages or, over gRPC, any queue. So the source is not popped while
+    /// many of those wait. If their calls hang, it is popped for its other messages' sake, as far as the
+    /// budget allows.
+    fn has_enough(&self, config: &ConsumerConfig, deliverer: &Deliverer) -> bool {
+        let options = &config.options;
+        // An ordered queue gives no more by itself.
+        let is_unavoidable = |part: &Part| match part {
+            Part::Retries => true,
+            Part::Merged => !options.orderly,
+            Part::Queue(_) => !options.orderly && config.settings.is_grpc(),
+        };
+        self.lanes.iter().filter(|(id, lane)| lane.leases > 0 && is_unavoidable(id)).any(|(_, lane)| {
+            let status = deliverer.status(lane.id);
             let held = if options.is_orderly_by_key() {
-                deliverer.pages(retries.id).unfinished()
+                deliverer.pages(lane.id).unfinished()
             } else {
                 status.waiting
             };
-            !retries.unopened.is_empty() || (held >= options.concurrency && !status.is_stuck)
+            let enough = options.concurrency.saturating_mul(options.largest_batch());
+            !lane.unopened.is_empty() || (held >= enough && !status.is_stuck)
         })
     }
 
@@ -179,12 +206,14 @@ impl Polls {
             .flat_map(|(subscription, queues)| queues.iter().map(move |queue| (subscription, queue)))
         {
             let source = self.sources.entry(source_of(queue)).or_insert_with(|| {
-                let (listed, lanes, pollers, weight, ending, error) = Default::default();
-                Source { subscription: subscription.clone(), listed, lanes, pollers, weight, ending, error }
+                let (listed, lanes, pollers, weight, ending, error, has_answered) = Default::default();
+                let subscription = subscription.clone();
+                Source { subscription, listed, lanes, pollers, weight, ending, error, has_answered }
             });
+            source.has_answered &= Arc::ptr_eq(&source.subscription, subscription);
             source.subscription = subscription.clone();
             source.listed.push(queue.clone());
-            source.open_lane(Some(queue.id()), queue, &self.wake, deliverer, now);
+            source.open_lane(Part::Queue(queue.id()), queue, &self.wake, deliverer, now);
         }
         self.has_unlisted = self.sources.values().any(|source| source.listed.is_empty());
     }
@@ -212,8 +241,12 @@ impl Polls {
     }
 
     /// The lane of an ordered message.
-    pub fn lane_of(queue: &Queue) -> LaneId {
-        LaneId(source_of(queue), Some(queue.id()))
+    pub fn lane_of(message: &Received) -> LaneId {
+        let queue = message.queue();
+        LaneId(
+            source_of(queue),
+            if message.lite_topic().is_some() { Part::Merged } else { Part::Queue(queue.id()) },
+        )
     }
 
     /// Each lane's queue, its id in the deliverer, and its leases. Retry queues come as queue 0.
@@ -226,13 +259,15 @@ impl Polls {
 
     /// The deliverer's id for a queue that is popped.
     pub fn id_of(&self, queue: &Queue) -> Option<QueueId> {
-        Some(self.sources.get(&source_of(queue))?.lanes.get(&Some(queue.id()))?.id)
+        Some(self.sources.get(&source_of(queue))?.lanes.get(&Part::Queue(queue.id()))?.id)
     }
 
     /// Each lane of the listed sources: its queue, unless it is a retry queue, and its id in the deliverer.
     pub fn listed_lanes(&self) -> impl Iterator<Item = (Option<&Queue>, QueueId)> {
         let listed = self.sources.values().filter(|source| !source.listed.is_empty());
-        listed.flat_map(|source| &source.lanes).map(|(id, lane)| (id.map(|_| &lane.queue), lane.id))
+        // Merged messages count in their queues, by the brokers' offsets.
+        let lanes = listed.flat_map(|source| &source.lanes).filter(|(part, _)| **part != Part::Merged);
+        lanes.map(|(part, lane)| ((*part != Part::Retries).then_some(&lane.queue), lane.id))
     }
 
     pub fn busy_queues(&self) -> Vec<QueueId> {
@@ -249,8 +284,17 @@ impl Polls {
         deliverer: &mut Deliverer,
         now: Instant,
     ) -> (LaneId, bool) {
-        // A faulty broker could name ever new queues, so those beyond a route's limit share the retries' lane.
-        let id = Some(handle.queue.id()).filter(|id| !handle.is_retry() && u16::try_from(*id).is_ok());
+        let is_merged = match self.config.options.orderly {
+            true => record.property(key::LITE_TOPIC).is_some(),
+            false => record.property(key::PRIORITY).is_some(),
+        };
+        let id = match handle.queue.id() {
+            _ if handle.is_retry() => Part::Retries,
+            _ if is_merged => Part::Merged,
+            // A faulty broker could name ever new queues, so those beyond a route's limit share a lane.
+            id if u16::try_from(id).is_err() => Part::Retries,
+            id => Part::Queue(id),
+        };
         let wake = self.wake.clone();
         let source = self.source(&poll.0);
         source.open_lane(id, &handle.queue, &wake, deliverer, now).leases += 1;
@@ -305,6 +349,7 @@ impl Polls {
     ) -> (Vec<PoppedRecord>, Option<Error>) {
         self.replies += 1;
         let source = self.source(&poll.0);
+        source.has_answered = true;
         let poller = source.pollers.entry(poll.1).or_default();
         let page = page.and_then(|page| match page.records.first() {
             Some(popped) if popped.handle.visible_at <= now => Err(Error::new(
@@ -314,7 +359,7 @@ impl Polls {
             _ => Ok(page),
         });
         match page {
-            Ok(PopPage { records, has_backlog, unreadable }) => {
+            Ok(PopPage { records, has_backlog, flaw }) => {
                 source.lanes.values().take(1).for_each(|lane| deliverer.count_pull(lane.id, took, now));
                 // A broker that does not hold an empty pop must not be asked again at once.
                 let consecutive_failures = u32::from(records.is_empty() && took < FIRST_BACKOFF);
@@ -326,7 +371,7 @@ impl Polls {
                     },
                     None,
                 );
-                (records, unreadable)
+                (records, flaw)
             }
             Err(error) => {
                 *poller = Poller {
@@ -348,6 +393,19 @@ impl Polls {
     pub fn errors(&self) -> impl Iterator<Item = Option<(&str, &Error)>> {
         let listed = self.sources.iter().filter(|(_, source)| !source.listed.is_empty());
         listed.map(|((topic, _), source)| Some((topic.as_str(), source.error.as_ref()?)))
+    }
+
+    /// The sources that have yet to answer a pop for their subscription.
+    pub fn unanswered(&self) -> Vec<SourceId> {
+        let unanswered =
+            self.sources.iter().filter(|(_, source)| !source.listed.is_empty() && !source.has_answered);
+        unanswered.map(|(id, _)| id.clone()).collect()
+    }
+
+    /// How the source's latest pop has ended, once it has answered one.
+    pub fn answer_of(&self, id: &SourceId) -> Option<Result<()>> {
+        let Some(source) = self.sources.get(id) else { return Some(Ok(())) };
+        source.has_answered.then(|| source.error.clone().map_or(Ok(()), Err))
     }
 
     /// Pops every source that is not being popped, for an application that waits for `most` messages.
@@ -400,12 +458,14 @@ impl Polls {
         // A broker that takes pops but no acknowledgements would otherwise pile them up without end.
         let most_ending = options.concurrency.max(4 * MOST_PER_POP);
         for source in self.sources.values_mut().filter(|source| free > 0 && source.ending < most_ending) {
-            if source.has_enough_retries(options, deliverer) {
+            if source.has_enough(&self.config, deliverer) {
                 continue;
             }
-            let is_full = |queue: &&Queue| full.contains(&source.lanes[&Some(queue.id())].id);
+            let is_full = |queue: &&Queue| full.contains(&source.lanes[&Part::Queue(queue.id())].id);
             // A pop of all queues would bring more of a full one, so the others are then popped one by one.
-            let targets: Vec<_> = match source.listed.iter().any(|queue| is_full(&queue)) {
+            let picks_queues =
+                !self.config.settings.is_grpc() && source.listed.iter().any(|queue| is_full(&queue));
+            let targets: Vec<_> = match picks_queues {
                 true => source
                     .listed
                     .iter()
@@ -434,11 +494,7 @@ impl Polls {
                     false if has_backlog => wanted.min(fit).clamp(1, MOST_PER_POP),
                     false => 1,
                 };
-                if has_backlog && (most > 1 || !options.orderly) {
-                    wanted.min(fit).clamp(1, MOST_PER_POP)
-                } else {
-                    1
-                };
+
                 if has_backlog {
                     (asked, bytes) = (asked + most, bytes + (most - 1) * weight);
                 }

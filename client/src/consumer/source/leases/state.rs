@@ -14,7 +14,7 @@ use super::polls::{LaneId, PollId, Polls, Unopened};
 use crate::consumer::deliver::{Claim, Deliverer, Failure, QueueId, RetryDecision, RetryRules, Want};
 use crate::model::{Error, ErrorKind, Event, Generation, Item, Page, Received, Reject, Result};
 use crate::settings::ConsumerConfig;
-use crate::wire::remoting::{PopHandle, PopPage, PopRequest, PoppedRecord};
+use crate::wire::{PopHandle, PopPage, PopRequest, PoppedRecord};
 
 /// A broker counts every return of a message as a retry, also after a lost reply or a shutdown, when
 /// nobody has seen it. So unless this consumer knows that a message has had its last try, the message
@@ -43,6 +43,8 @@ pub(super) enum Reply {
     Pop(PollId, Result<PopPage>, Duration),
     Extend(u64, Result<PopHandle>),
     End(LaneId, Ending, Result<()>),
+    /// To acknowledgements that went together.
+    Acks(Vec<LaneId>, Result<()>),
 }
 
 struct Lease {
@@ -109,7 +111,7 @@ impl LeaseState {
                 .for_each(|failure| self.failed(failure, queue, deliverer, now));
         }
         self.expire(deliverer, now);
-        if self.config.options.handlers.is_some() && !self.is_stopping() {
+        if self.config.options.handlers.is_some() && !self.is_stopping() && !deliverer.is_paused() {
             self.polls.pop_for_workers(deliverer, &mut self.actions);
         }
         self.polls.forget_unused(deliverer);
@@ -136,6 +138,10 @@ impl LeaseState {
                     Some(ending) => self.end(number, ending, now),
                     None => self.schedule(number, now),
                 }
+            }
+            Reply::Acks(lanes, result) => {
+                lanes.iter().for_each(|lane| _ = self.polls.ended(lane, true));
+                self.report(result.err());
             }
             Reply::End(lane, ending, result) => {
                 let queue = self.polls.ended(&lane, true);

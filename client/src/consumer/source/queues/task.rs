@@ -163,7 +163,7 @@ impl QueueTask {
     async fn commit(&self, request: CommitRequest) -> Result<Committed> {
         let commit = || self.commit_once(request.offset, request.check).boxed();
         if request.is_retried {
-            self.source.group.instance.wire.with_retries(commit).await
+            self.source.group.instance.remoting.with_retries(commit).await
         } else {
             commit().await
         }
@@ -212,7 +212,8 @@ impl QueueTask {
     async fn unlock(&self) {
         let (source, queue) = (self.source.clone(), self.owned.queue.clone());
         let (group, instance) = (&self.source.group, &self.source.group.instance);
-        let unlocked = instance.wire.with_retries(|| group.remote(&queue).unlock(&instance.client_id)).await;
+        let unlocked =
+            instance.remoting.with_retries(|| group.remote(&queue).unlock(&instance.client_id)).await;
         let Err(error) = unlocked else { return };
         group
             .reporter

@@ -27,10 +27,19 @@ impl Dialler {
             resolver: settings.resolver.clone().map(|resolver| resolver.0),
             #[cfg(feature = "tls")]
             tls: match &settings.tls {
+                Some(tls) if settings.is_grpc() => Some((tls.client()?.for_grpc(), tls.server_name.clone())),
                 Some(tls) => Some((tls.client()?, tls.server_name.clone())),
                 None => None,
             },
         })
+    }
+
+    #[cfg(feature = "grpc")]
+    pub fn uses_tls(&self) -> bool {
+        #[cfg(feature = "tls")]
+        return self.tls.is_some();
+        #[cfg(not(feature = "tls"))]
+        false
     }
 }
 
