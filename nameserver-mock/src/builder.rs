@@ -5,8 +5,8 @@ use std::{fmt, io};
 
 use crate::MockCluster;
 
-const MAX_SERVERS: usize = 26;
-const DELAY_LEVEL_SECONDS: [u64; 18] =
+pub(crate) const MAX_SERVERS: usize = 26;
+pub(crate) const DELAY_LEVEL_SECONDS: [u64; 18] =
     [1, 5, 10, 30, 60, 120, 180, 240, 300, 360, 420, 480, 540, 600, 1200, 1800, 3600, 7200];
 
 /// The settings of a [`MockCluster`]. [`start`](Self::start) checks them.
@@ -41,6 +41,8 @@ pub struct MockClusterBuilder {
     pub(crate) sql_filters: bool,
     pub(crate) retention: usize,
     pub(crate) users: BTreeMap<String, Secret>,
+    #[cfg(feature = "grpc")]
+    pub(crate) proxies: crate::proxy::ProxySettings,
 }
 
 #[derive(Clone)]
@@ -72,6 +74,8 @@ impl MockClusterBuilder {
             sql_filters: true,
             retention: 512 << 20,
             users: BTreeMap::new(),
+            #[cfg(feature = "grpc")]
+            proxies: Default::default(),
         }
         .brokers(2)
     }
@@ -175,7 +179,7 @@ impl MockClusterBuilder {
         Self { retention: bytes, ..self }
     }
 
-    /// Adds a user who may do everything. Brokers then refuse requests that no user has signed.
+    /// Adds a user who may do everything. Brokers and proxies then refuse requests that no user has signed.
     pub fn user(mut self, access_key: impl Into<String>, secret: impl Into<String>) -> Self {
         self.users.insert(access_key.into(), Secret(secret.into()));
         self
@@ -222,6 +226,8 @@ impl MockClusterBuilder {
                 self.advertised_ip()
             ));
         }
+        #[cfg(feature = "grpc")]
+        self.proxies.check()?;
         if self.delay_levels.is_empty() {
             return Err("there must be at least one delay level".into());
         }

@@ -30,6 +30,8 @@ pub struct MockCluster {
     name_servers: Vec<MockNameServer>,
     masters: Vec<MockBroker>,
     replicas: Vec<MockBroker>,
+    #[cfg(feature = "grpc")]
+    pub(crate) proxies: Vec<crate::MockProxy>,
 }
 
 impl MockCluster {
@@ -47,8 +49,14 @@ impl MockCluster {
         let shared = Arc::new(Shared::new(settings));
         let settings = &shared.settings;
         // Built first, so that a failure below stops what has started.
-        let mut cluster =
-            Self { shared: shared.clone(), name_servers: vec![], masters: vec![], replicas: vec![] };
+        let mut cluster = Self {
+            shared: shared.clone(),
+            name_servers: vec![],
+            masters: vec![],
+            replicas: vec![],
+            #[cfg(feature = "grpc")]
+            proxies: vec![],
+        };
         let start = |name, service, port| Server::start(&shared, name, service, port).map(MockServer);
 
         let registries: Vec<Arc<NameServer>> = (0..settings.name_servers).map(|_| Arc::default()).collect();
@@ -70,6 +78,8 @@ impl MockCluster {
                 cluster.replicas.push(MockBroker { server, broker });
             }
         }
+        #[cfg(feature = "grpc")]
+        cluster.start_proxies()?;
         Ok(cluster)
     }
 
@@ -124,6 +134,22 @@ impl MockCluster {
     pub fn create_topic(&self, name: &str, queues_per_broker: u32) {
         for broker in &self.masters {
             broker.create_topic(name, queues_per_broker);
+        }
+    }
+
+    /// [`create_topic`](Self::create_topic) for one type of message: `NORMAL`, `FIFO`, `DELAY`,
+    /// `TRANSACTION`, `PRIORITY`, `LITE` or `MIXED`. A proxy refuses messages of another type.
+    ///
+    /// # Panics
+    /// Also if the type is unknown.
+    #[track_caller]
+    pub fn create_topic_of(&self, message_type: &str, name: &str, queues_per_broker: u32) {
+        self.create_topic(name, queues_per_broker);
+        for master in &self.masters {
+            let typed = master.broker.lock().set_message_type(name, message_type);
+            if let Err(refusal) = typed {
+                panic!("cannot give the topic {name:?} the type {message_type:?}: {}", refusal.remark);
+            }
         }
     }
 
@@ -196,7 +222,7 @@ impl MockCluster {
         self.masters.iter().for_each(|master| master.broker.lock().run_due());
     }
 
-    /// Shows `hook` every [`Request`] on any server, and applies the fault that it returns, however
+    /// Shows `hook` every [`Request`] on a name server or broker, and applies the fault that it returns, however
     /// that is narrowed.
     ///
     /// It replaces the previous hook, and comes before [injected](MockServer::inject) faults. It
@@ -205,7 +231,7 @@ impl MockCluster {
         *self.shared.hook.write() = Some(Arc::new(hook));
     }
 
-    /// The latest 10,000 requests to and from the servers, oldest first and without their bodies.
+    /// The latest 10,000 requests to and from the name servers and brokers, oldest first and without their bodies.
     /// Fewer are kept if their headers pass 32 MiB.
     pub fn requests(&self) -> Vec<Request> {
         self.shared.log.lock().snapshot()
@@ -234,9 +260,12 @@ impl MockCluster {
         self.shared.tasks.wait().await;
     }
 
-    fn servers(&self) -> impl Iterator<Item = &MockServer> {
+    pub(crate) fn servers(&self) -> impl Iterator<Item = &MockServer> {
         let brokers = self.masters.iter().chain(&self.replicas).map(|broker| &broker.server);
-        self.name_servers.iter().map(|name_server| &name_server.server).chain(brokers)
+        let servers = self.name_servers.iter().map(|name_server| &name_server.server).chain(brokers);
+        #[cfg(feature = "grpc")]
+        let servers = servers.chain(self.proxies.iter().map(|proxy| &**proxy));
+        servers
     }
 
     fn stop(&self) {

@@ -5,6 +5,9 @@ use liftmq_remoting::protocol::{Frame, code};
 
 use crate::{Request, RequestKind};
 
+pub(crate) const REORDER_WAIT: Duration = Duration::from_secs(1);
+pub(crate) const SPLIT_BYTES: usize = 1024;
+
 /// Something that goes wrong with a request, for [`inject`](crate::MockServer::inject) and
 /// [`intercept`](crate::MockCluster::intercept).
 ///
@@ -50,7 +53,8 @@ impl Fault {
         Self { effect, kind: None, topic: None, remaining: None }
     }
 
-    /// Refuses the request with one of RocketMQ's response codes.
+    /// Refuses the request with one of RocketMQ's response codes. A proxy answers with the status that
+    /// it would give for that code, or with the code itself if it is a gRPC status such as 42900.
     pub fn error(code: i32, remark: impl Into<String>) -> Self {
         Self::new(Effect::Answer(Frame::failure(code, remark)))
     }

@@ -10,7 +10,7 @@ use crate::name_server::NameServer;
 use crate::server::Server;
 use crate::{Fault, StoredMessage};
 
-/// What brokers and name servers have in common. Every method takes effect before it returns.
+/// What brokers, name servers and proxies have in common. Every method takes effect before it returns.
 ///
 /// ```
 /// use liftmq_nameserver_mock::MockCluster;
@@ -27,7 +27,7 @@ use crate::{Fault, StoredMessage};
 pub struct MockServer(pub(crate) Arc<Server>);
 
 impl MockServer {
-    /// Such as `broker-a`, `broker-a-replica` or `name-server-0`.
+    /// Such as `broker-a`, `broker-a-replica`, `name-server-0` or `proxy-0`.
     pub fn name(&self) -> &str {
         &self.0.conditions.server
     }
@@ -252,3 +252,5 @@ macro_rules! extends_server {
     )*};
 }
 extends_server!(MockBroker, MockNameServer);
+#[cfg(feature = "grpc")]
+extends_server!(crate::MockProxy);

@@ -4,6 +4,8 @@
 //! Apache RocketMQ 5.5.0 does, so clients in any language can use it. **It keeps nothing on disk
 //! and is not for production.**
 //!
+//! With the cargo feature `grpc` it also runs a proxy, for clients of RocketMQ 5's gRPC protocol.
+//!
 //! Under `#[tokio::test(start_paused = true)]`, liftmq's clients reach it in memory and a test can
 //! sleep through timers and retries. [`MockCluster::settled`] waits for a consumer group.
 //!
@@ -33,6 +35,8 @@ mod fault;
 mod handle;
 mod message;
 mod name_server;
+#[cfg(feature = "grpc")]
+mod proxy;
 mod request;
 mod server;
 mod settle;
@@ -44,5 +48,7 @@ pub use cluster::MockCluster;
 pub use fault::Fault;
 pub use handle::{MockBroker, MockNameServer, MockServer};
 pub use message::StoredMessage;
+#[cfg(feature = "grpc")]
+pub use proxy::MockProxy;
 pub use request::{Request, RequestKind};
 pub use settle::{Settled, Unsettled};

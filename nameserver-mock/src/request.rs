@@ -8,6 +8,8 @@ use bytes::Bytes;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{Frame, Header};
 
+/// Stands for a code, as remoting has nothing like it.
+pub(crate) const TELEMETRY: i32 = -1;
 const MAX_LOGGED: usize = 10_000;
 const MAX_LOGGED_BYTES: usize = 32 << 20;
 
@@ -54,6 +56,10 @@ pub enum RequestKind {
     /// Any other, mostly operators' requests. A later release may give some a kind of their own, so
     /// pick one out by its [`code`](Request::code).
     Other,
+    /// Subscribing to lite topics, or leaving them.
+    LiteSubscription,
+    /// A gRPC client announcing its settings to a proxy.
+    Telemetry,
 }
 
 /// A request to a server, or a broker's notice or transaction check to a client.
@@ -83,6 +89,12 @@ impl Request {
     pub(crate) fn new(server: Arc<str>, client: SocketAddr, frame: &Frame) -> Self {
         let Frame { header, body } = frame.clone();
         Self { server, client, header, body_size: body.len(), body }
+    }
+
+    /// For a gRPC call, whose message is not kept.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn with_body_size(self, body_size: usize) -> Self {
+        Self { body_size, ..self }
     }
 
     /// The server's [name](crate::MockServer::name).
@@ -115,7 +127,9 @@ impl Request {
             GetMembers::CODE => RequestKind::Members,
             LockQueues::CODE => RequestKind::Lock,
             UnlockQueues::CODE => RequestKind::Unlock,
-            Pop::CODE => RequestKind::Pop,
+            Pop::CODE | PopLite::CODE => RequestKind::Pop,
+            SyncLiteTopics::CODE => RequestKind::LiteSubscription,
+            TELEMETRY => RequestKind::Telemetry,
             Ack::CODE | BatchAck::CODE => RequestKind::Ack,
             ChangeInvisibleTime::CODE => RequestKind::ChangeInvisibleTime,
             MembersChanged::CODE => RequestKind::RebalanceNotice,
@@ -124,7 +138,7 @@ impl Request {
         }
     }
 
-    /// RocketMQ's request code.
+    /// RocketMQ's request code. A call to a proxy has that of the remoting request that does its job.
     pub fn code(&self) -> i32 {
         self.header.code
     }

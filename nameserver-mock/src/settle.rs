@@ -113,9 +113,14 @@ impl MockCluster {
     }
 
     fn progress(&self, group: &str, max_reasons: usize) -> Progress {
+        // As with Apache, brokers do not hear of the members behind a proxy.
+        #[cfg(feature = "grpc")]
+        let proxied = self.proxied_topics(group);
+        #[cfg(not(feature = "grpc"))]
+        let proxied = Vec::<String>::new();
         // All at once, as a Java member may hand a message back to another broker than it came from.
         let brokers: Vec<_> = self.brokers().iter().map(|master| master.broker.inspect()).collect();
-        if !brokers.iter().any(|broker| broker.has_members(group)) {
+        if proxied.is_empty() && !brokers.iter().any(|broker| broker.has_members(group)) {
             return Progress::Pending(vec!["it has no member".into()]);
         }
         if brokers.iter().any(|broker| broker.is_broadcast(group)) {
@@ -124,6 +129,7 @@ impl MockCluster {
         // A broker that the members have not reached yet has work for them all the same.
         let mut topics: BTreeSet<_> =
             brokers.iter().flat_map(|broker| broker.subscribed_topics(group)).map(str::to_owned).collect();
+        topics.extend(proxied);
         if !topics.iter().any(|topic| brokers.iter().any(|broker| broker.has_topic(topic))) {
             return Progress::Pending(vec![format!("none of its topics {topics:?} exists")]);
         }

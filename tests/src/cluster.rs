@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use crate::runner::from_script;
 use crate::wait::poll;
-use crate::{Fixture, PATIENCE, Target, eventually};
+use crate::{Fixture, PATIENCE, Relay, Target, eventually};
 
 pub const BROKER_A: &str = "broker-a";
 pub const BROKER_B: &str = "broker-b";
@@ -122,7 +122,12 @@ impl Cluster {
 
     /// What to give a client of the gRPC wire, such as `grpc://127.0.0.1:8081`. On Apache, from 5.5.0.
     pub fn grpc_address(&self) -> String {
-        from_script("LIFTMQ_APACHE_GRPC")
+        self.0.mock.as_ref().map_or_else(|| from_script("LIFTMQ_APACHE_GRPC"), MockCluster::grpc_address)
+    }
+
+    /// A new port in front of [`grpc_address`](Self::grpc_address), whose faults touch no other test.
+    pub fn grpc_relay(&self) -> Relay {
+        Relay::to(&self.grpc_address())
     }
 
     /// A topic or group name that no other test or run uses, and that shows the test in logs.

@@ -32,6 +32,8 @@ fn group_json(name: &str, group: &Group) -> Value {
         "brokerId": 0,
         "whichBrokerWhenConsumeSlowly": 1,
         "notifyConsumerIdsChangedEnable": true,
+        "groupRetryPolicy": group.retry_policy.clone().unwrap_or_else(|| json!({ "type": "CUSTOMIZED" })),
+        "attributes": group.attributes,
     })
 }
 

@@ -1,35 +1,73 @@
 //! Consumer groups' settings.
 
+use std::collections::BTreeMap;
+
 use liftmq_remoting::protocol::command::{DeleteGroup, PutGroup};
 use liftmq_remoting::protocol::{code, names};
+use serde_json::Value;
 
 use super::dispatch::Serving;
 use super::{Answer, State};
 use crate::server::Refusal;
 
 const MAX_GROUPS: usize = 100_000;
+const ATTRIBUTES: [&str; 8] = [
+    "priority.factor",
+    "lite.bind.topic",
+    "lite.sub.model",
+    "lite.sub.client.quota",
+    "lite.sub.client.max.event.cnt",
+    "lite.sub.reset.offset.exclusive",
+    "lite.sub.reset.offset.unsubscribe",
+    "lite.sub.wildcard",
+];
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(super) struct Group {
     pub may_consume: bool,
     pub may_broadcast: bool,
     pub orderly: bool,
     pub retry_queues: i32,
     pub max_retries: i32,
+    /// As it was put. Only proxies read it.
+    pub retry_policy: Option<Value>,
+    pub attributes: BTreeMap<String, String>,
 }
 
-const DEFAULT: Group =
-    Group { may_consume: true, may_broadcast: true, orderly: false, retry_queues: 1, max_retries: 16 };
+const DEFAULT: Group = Group {
+    may_consume: true,
+    may_broadcast: true,
+    orderly: false,
+    retry_queues: 1,
+    max_retries: 16,
+    retry_policy: None,
+    attributes: BTreeMap::new(),
+};
 
 fn no_group(name: &str) -> Refusal {
     Refusal::new(code::GROUP_NOT_EXIST, format!("subscription group [{name}] does not exist"))
+}
+
+/// `change` is `+` or `-`, and then the attribute's name.
+fn change_attribute(attributes: &mut BTreeMap<String, String>, change: &str, value: &str) -> Answer {
+    let problem = match change.split_at_checked(1) {
+        Some((_, name)) if !ATTRIBUTES.contains(&name) => format!("unsupported key: {name}"),
+        Some(("+", name)) => {
+            attributes.insert(name.into(), value.into());
+            return Ok(());
+        }
+        Some(("-", name)) if attributes.remove(name).is_some() => return Ok(()),
+        Some(("-", name)) => format!("attempt to delete a nonexistent key: {name}"),
+        _ => format!("wrong format key: {change}"),
+    };
+    Err(Refusal::system(problem))
 }
 
 impl State {
     /// A group's settings. Asking creates the group, where that is allowed.
     pub(super) fn group(&mut self, name: &str) -> Answer<Group> {
         if let Some(group) = self.groups.get(name) {
-            return Ok(*group);
+            return Ok(group.clone());
         }
         let is_built_in = name == names::TOOLS_GROUP || name.starts_with("CID_RMQ_SYS_");
         let may_create = self.shared.settings.auto_create_groups || is_built_in;
@@ -66,7 +104,16 @@ impl State {
     }
 
     pub(super) fn put_group(&mut self, PutGroup { config }: PutGroup, _: &Serving) -> Answer {
+        let old = self.groups.get(&config.group_name);
+        let mut attributes = old.map(|old| old.attributes.clone()).unwrap_or_default();
+        for (change, value) in
+            config.others.get("attributes").and_then(Value::as_object).into_iter().flatten()
+        {
+            change_attribute(&mut attributes, change, value.as_str().unwrap_or_default())?;
+        }
         let group = Group {
+            retry_policy: config.others.get("groupRetryPolicy").cloned(),
+            attributes,
             may_consume: config.consume_enable.unwrap_or(DEFAULT.may_consume),
             may_broadcast: config.consume_broadcast_enable.unwrap_or(DEFAULT.may_broadcast),
             orderly: config.consume_message_orderly.unwrap_or(DEFAULT.orderly),

@@ -38,6 +38,8 @@ use tokio::sync::Notify;
 
 pub(crate) use backlog::retry_topics;
 pub(crate) use topics::TopicConfig;
+#[cfg(feature = "grpc")]
+pub(crate) use topics::{check_name as check_topic_name, is_system as is_system_topic};
 
 use crate::StoredMessage;
 use crate::name_server::NameServer;

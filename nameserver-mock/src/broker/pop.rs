@@ -186,7 +186,7 @@ impl State {
         } else {
             offsets
                 .iter()
-                .for_each(|offset| self.lease(queue.clone(), start, *offset, request.invisible_time));
+                .for_each(|offset| self.lease(queue.clone(), start, *offset, request.invisible_time, true));
         }
         into.count += entries.len();
         for (offset, entry) in entries {

@@ -38,7 +38,8 @@ struct Lease {
 
 #[derive(Default)]
 pub(super) struct Leases {
-    ends: FxHashMap<Lease, i64>,
+    /// When each ends, and whether its message's return then counts as a retry.
+    ends: FxHashMap<Lease, (i64, bool)>,
     by_end: BTreeSet<(i64, Lease)>,
 }
 
@@ -60,19 +61,27 @@ impl Leases {
         self.by_end.retain(|(_, lease)| keep(&lease.queue, lease.offset));
     }
 
-    fn remove(&mut self, lease: &Lease) {
-        if let Some((lease, end)) = self.ends.remove_entry(lease) {
-            self.by_end.remove(&(end, lease));
-        }
+    /// Returns whether there was one whose end counts as a retry.
+    fn remove(&mut self, lease: &Lease) -> bool {
+        let Some((lease, (end, counts))) = self.ends.remove_entry(lease) else { return false };
+        self.by_end.remove(&(end, lease));
+        counts
     }
 }
 
 impl State {
-    pub(super) fn lease(&mut self, queue: GroupQueue, start: i64, offset: i64, invisible_time: i64) {
+    pub(super) fn lease(
+        &mut self,
+        queue: GroupQueue,
+        start: i64,
+        offset: i64,
+        invisible_time: i64,
+        counts: bool,
+    ) {
         let lease = Lease { queue, start, offset, pop_time: self.now };
         let end = self.now.saturating_add(invisible_time.max(0));
         self.leases.remove(&lease);
-        self.leases.ends.insert(lease.clone(), end);
+        self.leases.ends.insert(lease.clone(), (end, counts));
         self.leases.by_end.insert((end, lease));
         self.wake_at(end);
     }
@@ -140,7 +149,7 @@ impl State {
         }
         self.leases.check_room()?;
         self.leases.remove(&Lease { queue: queue.clone(), start, offset, pop_time });
-        self.lease(queue, offset, offset, invisible_time);
+        self.lease(queue, offset, offset, invisible_time, request.suspend != Some(true));
         Ok(InvisibleTimeReply { pop_time: self.now, invisible_time, revive_queue })
     }
 
@@ -173,7 +182,7 @@ impl State {
             if end > self.now {
                 return self.wake_at(end);
             }
-            self.leases.remove(&lease);
+            let counts = self.leases.remove(&lease);
             let GroupQueue { group, topic, queue_id } = lease.queue;
             let Some(record) = self.store.tail(&topic, queue_id, lease.offset).next().map(|e| e.record())
             else {
@@ -184,7 +193,7 @@ impl State {
                 topic: if is_retry { topic } else { Source::RetryV1.topic(&group, &topic) },
                 queue_id: 0,
                 born_host: self.address,
-                reconsume_times: record.reconsume_times().saturating_add(1),
+                reconsume_times: record.reconsume_times().saturating_add(counts.into()),
                 ..Draft::copy_of(&record)
             };
             draft.set("ORIGIN_GROUP", group);

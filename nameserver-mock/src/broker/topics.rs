@@ -61,7 +61,7 @@ pub(super) fn is_internal(topic: &str) -> bool {
     matches!(topic, SCHEDULE_TOPIC | HALF_TOPIC | TIMER_TOPIC)
 }
 
-fn is_system(topic: &str) -> bool {
+pub(crate) fn is_system(topic: &str) -> bool {
     is_internal(topic)
         || topic.starts_with("rmq_sys_")
         || [names::AUTO_CREATE_TOPIC, names::TRACE_TOPIC].contains(&topic)
@@ -76,7 +76,7 @@ pub(super) fn is_ordinary(topic: &str) -> bool {
         || matches!(topic.strip_prefix(CLUSTER_NAME), Some("" | names::REPLY_SUFFIX)))
 }
 
-pub(super) fn check_name(topic: &str) -> Answer {
+pub(crate) fn check_name(topic: &str) -> Answer {
     let is_groups = topic.starts_with(names::RETRY_PREFIX) || topic.starts_with(names::DEAD_LETTER_PREFIX);
     let limit = if is_groups { MAX_RETRY_TOPIC_LEN } else { names::MAX_TOPIC_LEN };
     let problem = if topic.trim().is_empty() {
@@ -101,6 +101,10 @@ fn check_not_system(topic: &str) -> Answer {
     } else {
         Ok(())
     }
+}
+
+fn unknown_message_type() -> Refusal {
+    Refusal::system(format!("value is not in set: {MESSAGE_TYPES:?}"))
 }
 
 fn no_topic(topic: &str) -> Refusal {
@@ -138,6 +142,15 @@ impl State {
         }
         self.topics.insert(topic.into(), config);
         self.register_topic(topic);
+        Ok(())
+    }
+
+    pub fn set_message_type(&mut self, topic: &str, message_type: &str) -> Answer {
+        if !MESSAGE_TYPES.contains(&message_type) {
+            return Err(unknown_message_type());
+        }
+        let config = self.topics.get_mut(topic).ok_or_else(|| no_topic(topic))?;
+        config.attributes.insert("message.type".into(), message_type.into());
         Ok(())
     }
 
@@ -189,7 +202,7 @@ impl State {
         for change in request.attributes.split(',').filter(|change| !change.is_empty()) {
             match (change.split_at_checked(1), change.split_once('=')) {
                 (_, Some(("+message.type", kind))) if !MESSAGE_TYPES.contains(&kind) => {
-                    return Err(Refusal::system(format!("value is not in set: {MESSAGE_TYPES:?}")));
+                    return Err(unknown_message_type());
                 }
                 (Some(("+", _)), Some((key, value))) => attributes.insert(key[1..].into(), value.into()),
                 (Some(("-", key)), None) => attributes.remove(key),

@@ -16,12 +16,10 @@ use tokio::time::Instant;
 
 use super::Conditions;
 use crate::Request;
-use crate::fault::{Effect, ReplyFault};
+use crate::fault::{Effect, REORDER_WAIT, ReplyFault, SPLIT_BYTES};
 
 const LANGUAGE_JAVA: u8 = 0;
 const CLIENT_TIMEOUT: Duration = Duration::from_secs(10);
-const REORDER_WAIT: Duration = Duration::from_secs(1);
-const SPLIT_BYTES: usize = 1024;
 /// As many as a broker's send queue holds.
 const MAX_DELAYED: usize = 10_000;
 /// A remark can quote a request, and has to fit in a frame.
@@ -64,12 +62,12 @@ pub(crate) fn decoded<C: Command>(
 }
 
 /// What faults have in store for one connection.
-pub(super) struct Link {
+pub(crate) struct Link {
     pub conditions: Arc<Conditions>,
     /// The next write loses its last byte, so no frame may queue behind the reply that is to be cut.
     pub cut: AtomicBool,
     pub bytes_to_split: AtomicUsize,
-    client: SocketAddr,
+    pub client: SocketAddr,
     /// A reply that waits to be overtaken, with its `opaque`.
     held_reply: Mutex<Option<(i32, Frame)>>,
 }
@@ -94,14 +92,11 @@ impl Peer {
 
     /// Logs a request on this connection, and finds the fault that it meets.
     pub(super) fn observe(&self, frame: &Frame) -> Option<Effect> {
-        let Conditions { server, shared, faults, .. } = &*self.link.conditions;
+        let Conditions { server, shared, .. } = &*self.link.conditions;
         let request = Request::new(server.clone(), self.address(), frame);
         let hook = shared.hook.read().clone();
-        let effect = hook.and_then(|hook| hook(&request)).map(|fault| fault.effect).or_else(|| {
-            let mut faults = faults.lock();
-            faults.retain(|fault| !fault.is_used_up());
-            faults.iter_mut().find_map(|fault| fault.strike(&request))
-        });
+        let effect = hook.and_then(|hook| hook(&request)).map(|fault| fault.effect);
+        let effect = effect.or_else(|| self.link.conditions.strike(&request));
         shared.log.lock().push(request);
         effect
     }

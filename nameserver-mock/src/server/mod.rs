@@ -1,4 +1,4 @@
-//! One listening port and its connections, for a name server or a broker.
+//! One listening port and its connections, for a name server, a broker or a proxy.
 
 mod call;
 mod memory;
@@ -19,15 +19,16 @@ use parking_lot::Mutex;
 use tokio::io::DuplexStream;
 use tokio::net::{TcpListener, TcpSocket};
 
-pub(crate) use call::{Call, Peer, Refusal, decoded, json_reply};
+pub(crate) use call::{Call, Link, Peer, Refusal, decoded, json_reply};
 pub(crate) use memory::MemoryNetwork;
 use session::Session;
 use socket::{FaultySocket, Gate};
 
-use crate::Fault;
 use crate::broker::{Broker, Role};
+use crate::fault::Effect;
 use crate::name_server::NameServer;
 use crate::shared::Shared;
+use crate::{Fault, Request};
 
 const BACKLOG: u32 = 1024;
 /// Accepting fails while the process is out of file descriptors, and would then spin.
@@ -36,6 +37,8 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 pub(crate) enum Service {
     NameServer(Arc<NameServer>),
     Broker(Arc<Broker>, Role),
+    #[cfg(feature = "grpc")]
+    Proxy(Arc<crate::proxy::Proxy>),
 }
 
 /// What a test has done to one server.
@@ -46,6 +49,15 @@ pub(crate) struct Conditions {
     pub faults: Mutex<Vec<Fault>>,
     /// Requests and replies that faults are holding back.
     delayed: AtomicUsize,
+}
+
+impl Conditions {
+    /// The effect of the first injected fault that meets the request.
+    pub fn strike(&self, request: &Request) -> Option<Effect> {
+        let mut faults = self.faults.lock();
+        faults.retain(|fault| !fault.is_used_up());
+        faults.iter_mut().find_map(|fault| fault.strike(request))
+    }
 }
 
 pub(crate) struct Server {
@@ -102,6 +114,10 @@ impl Server {
     }
 
     pub fn connection_count(&self) -> usize {
+        #[cfg(feature = "grpc")]
+        if let Service::Proxy(proxy) = &self.service {
+            return proxy.connection_count();
+        }
         self.state.lock().connections.len()
     }
 
@@ -115,6 +131,10 @@ impl Server {
         let was_running = std::mem::take(&mut state.is_running);
         state.reservation = self.reserve(state.port);
         drop(state);
+        #[cfg(feature = "grpc")]
+        if let Service::Proxy(proxy) = &self.service {
+            proxy.stop();
+        }
         self.disconnect_clients();
         if was_running && let Service::Broker(broker, role) = &self.service {
             broker.lock().stopped(*role);
@@ -182,6 +202,10 @@ impl Server {
     }
 
     pub fn disconnect_clients(&self) {
+        #[cfg(feature = "grpc")]
+        if let Service::Proxy(proxy) = &self.service {
+            proxy.disconnect_clients();
+        }
         let connections = std::mem::take(&mut self.state.lock().connections);
         connections.values().for_each(Connection::close);
         connections.values().for_each(|connection| self.forget(connection));
@@ -218,12 +242,11 @@ impl Server {
         listener.poll_accept(cx).map_ok(|(stream, client)| {
             // It fails only on a socket that is already closed, which the first read reports.
             drop(stream.set_nodelay(true));
-            let connection = self.serve(stream, client);
-            state.connections.insert(connection.id(), connection);
+            self.serve(&mut state, stream, client);
         })
     }
 
-    fn accept_in_memory(
+    pub fn accept_in_memory(
         self: &Arc<Self>,
         port: u16,
         stream: DuplexStream,
@@ -234,17 +257,22 @@ impl Server {
             return Err(io::ErrorKind::ConnectionRefused.into());
         }
         let _runtime = self.conditions.shared.runtime.enter();
-        let connection = self.serve(stream, client);
-        state.connections.insert(connection.id(), connection);
+        self.serve(&mut state, stream, client);
         Ok(())
     }
 
-    fn serve(self: &Arc<Self>, stream: impl Socket, client: SocketAddr) -> Connection {
+    fn serve(self: &Arc<Self>, state: &mut State, stream: impl Socket, client: SocketAddr) {
         let client = SocketAddr::new(client.ip().to_canonical(), client.port());
-        let link = Arc::new(call::Link::new(self.conditions.clone(), client));
-        let session = Session { server: self.clone(), link: link.clone() };
+        let link = Arc::new(Link::new(self.conditions.clone(), client));
+        let socket = FaultySocket::new(stream, link.clone());
+        #[cfg(feature = "grpc")]
+        if let Service::Proxy(proxy) = &self.service {
+            return proxy.accept(Box::new(socket), link, state.port);
+        }
+        let session = Session { server: self.clone(), link };
         let endpoint =
             Endpoint { tasks: self.conditions.shared.tasks.clone(), ..Endpoint::new(Arc::new(session)) };
-        endpoint.accept(FaultySocket::new(stream, link), client.to_string().into())
+        let connection = endpoint.accept(socket, client.to_string().into());
+        state.connections.insert(connection.id(), connection);
     }
 }

@@ -56,6 +56,8 @@ impl Server {
                 Ok(()) => broker.serve(*role, call, frame),
                 Err(refusal) => call.refuse(refusal),
             },
+            #[cfg(feature = "grpc")]
+            Service::Proxy(_) => unreachable!("a proxy's connections have no session"),
         }
     }
 

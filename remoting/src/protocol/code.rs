@@ -30,3 +30,5 @@ pub const FLOW_CONTROL: i32 = 215;
 pub const NOT_LEADER_FOR_QUEUE: i32 = 501;
 pub const ILLEGAL_OPERATION: i32 = 604;
 pub const GO_AWAY: i32 = 1500;
+pub const LITE_TOPIC_QUOTA: i32 = 2017;
+pub const LITE_SUBSCRIPTION_QUOTA: i32 = 2018;

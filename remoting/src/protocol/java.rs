@@ -13,6 +13,19 @@ pub fn long_hash(value: i64) -> i32 {
     (value ^ (value >> 32)) as i32
 }
 
+/// Guava's jump hash of `text`'s hash code, by which proxies place message groups and brokers claim lite topics.
+pub fn consistent_hash(text: &str, buckets: usize) -> usize {
+    let (mut state, mut bucket) = (i64::from(string_hash(text)) as u64, 0);
+    loop {
+        state = state.wrapping_mul(2_862_933_555_777_941_757).wrapping_add(1);
+        let fraction = f64::from(((state >> 33) as i32).wrapping_add(1)) / 2_f64.powi(31);
+        match usize::try_from(((bucket + 1) as f64 / fraction) as i32) {
+            Ok(next) if next < buckets => bucket = next,
+            _ => return bucket,
+        }
+    }
+}
+
 /// `String.compareTo`, which orders by UTF-16 unit and so differs from Rust above U+FFFF.
 pub fn compare(a: &str, b: &str) -> Ordering {
     a.encode_utf16().cmp(b.encode_utf16())

@@ -6,6 +6,7 @@ pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
 pub const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
+pub const LITE_QUEUE_PREFIX: &str = "%LMQ%$";
 pub const REPLY_SUFFIX: &str = "_REPLY_TOPIC";
 
 pub const MAX_TOPIC_LEN: usize = 127;
@@ -18,6 +19,11 @@ pub fn retry_topic(group: &str) -> String {
 
 pub fn dead_letter_topic(group: &str) -> String {
     format!("{DEAD_LETTER_PREFIX}{group}")
+}
+
+/// The queue in which a broker indexes a lite topic. A group's offset is kept under it, with queue id 0.
+pub fn lite_queue(topic: &str, lite_topic: &str) -> String {
+    format!("{LITE_QUEUE_PREFIX}{topic}${lite_topic}")
 }
 
 /// The first character that no topic or group name may hold.

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 
-use super::command::PopReply;
-use super::{DecodeError, names};
+use super::command::{PopLiteReply, PopReply};
+use super::properties::key;
+use super::{DecodeError, Record, names};
 
 /// The `revive_queue` of an ordered pop.
 pub const ORDERED: i32 = 999;
@@ -135,6 +136,38 @@ impl PopInfo {
         let lookup = |offset| self.deliveries.get(&(source, queue_id, offset)).copied();
         lookup(Some(offset)).or_else(|| lookup(None))
     }
+}
+
+/// Each message of a lite pop, with its checkpoint and how often it was delivered before.
+pub fn lite_leases(
+    reply: &PopLiteReply,
+    broker_name: &str,
+) -> Result<Vec<(Record, Checkpoint, i32)>, DecodeError> {
+    let PopLiteReply { pop_time, invisible_time, revive_queue, .. } = *reply;
+    let (mut rest, mut leases) = (reply.records.clone(), Vec::new());
+    while !rest.is_empty() {
+        let record = Record::split_from(&mut rest)?;
+        // The record's own queue and offset are those in the parent topic.
+        let offset = record.property(key::LITE_OFFSET).and_then(|offset| offset.parse().ok());
+        let checkpoint = Checkpoint {
+            start: 0,
+            pop_time,
+            invisible_time,
+            revive_queue,
+            source: Source::Topic,
+            broker_name: broker_name.into(),
+            queue_id: 0,
+            offset: offset.ok_or_else(|| DecodeError::invalid("lite message", "it has no offset"))?,
+        };
+        leases.push((record, checkpoint, 0));
+    }
+    // A broker leaves out the counts of new messages that follow repeated ones, and the rest cannot be matched.
+    if reply.order_counts.split(';').count() == leases.len() {
+        for ((.., deliveries), entry) in leases.iter_mut().zip(reply.order_counts.split(';')) {
+            *deliveries = entry.rsplit(' ').next().and_then(|count| count.parse().ok()).unwrap_or(0);
+        }
+    }
+    Ok(leases)
 }
 
 fn each_entry(text: &str, mut read: impl FnMut(Source, &str, &str) -> Option<()>) -> Result<(), DecodeError> {

@@ -13,10 +13,16 @@ pub mod key {
     pub const IMMUNITY: &str = "CHECK_IMMUNITY_TIME_IN_SECONDS";
     pub const INSTANCE_ID: &str = "INSTANCE_ID";
     pub const KEYS: &str = "KEYS";
+    /// The message's offset in its lite topic.
+    pub const LITE_OFFSET: &str = "INNER_MULTI_QUEUE_OFFSET";
+    /// The queue of the message's lite topic, as [`lite_queue`](crate::protocol::names::lite_queue) names it.
+    pub const LITE_QUEUE: &str = "INNER_MULTI_DISPATCH";
+    pub const LITE_TOPIC: &str = "__LITE_TOPIC";
     pub const MESSAGE_TYPE: &str = "MSG_TYPE";
     pub const ORDER_KEY: &str = "__SHARDINGKEY";
     pub const ORIGIN_MESSAGE_ID: &str = "ORIGIN_MESSAGE_ID";
     pub const POP_CHECKPOINT: &str = "POP_CK";
+    pub const PRIORITY: &str = "_SYS_MSG_PRIORITY_";
     pub const PRODUCER_GROUP: &str = "PGROUP";
     pub const REAL_QUEUE_ID: &str = "REAL_QID";
     pub const REAL_TOPIC: &str = "REAL_TOPIC";
@@ -46,10 +52,14 @@ pub fn is_system(name: &str) -> bool {
                 | IMMUNITY
                 | INSTANCE_ID
                 | KEYS
+                | LITE_OFFSET
+                | LITE_QUEUE
+                | LITE_TOPIC
                 | MESSAGE_TYPE
                 | ORDER_KEY
                 | ORIGIN_MESSAGE_ID
                 | POP_CHECKPOINT
+                | PRIORITY
                 | PRODUCER_GROUP
                 | REAL_QUEUE_ID
                 | REAL_TOPIC
@@ -71,8 +81,6 @@ pub fn is_system(name: &str) -> bool {
                 | "DLQ_ORIGIN_TOPIC"
                 | "EXTEND_UNIQ_INFO"
                 | "INNER_BASE"
-                | "INNER_MULTI_DISPATCH"
-                | "INNER_MULTI_QUEUE_OFFSET"
                 | "INNER_NUM"
                 | "MAX_OFFSET"
                 | "MAX_RECONSUME_TIMES"
@@ -85,10 +93,8 @@ pub fn is_system(name: &str) -> bool {
                 | "TRANSACTION_CHECK_TIMES"
                 | "TRANSFER_FLAG"
                 | "TRAN_PREPARED_QUEUE_OFFSET"
-                | "_SYS_MSG_PRIORITY_"
                 | "__BORNHOST"
                 | "__CRC32#"
-                | "__LITE_TOPIC"
                 | "__transactionId__"
         )
 }

@@ -145,5 +145,6 @@ handlers! {
         get_running_info: GetRunningInfo,
         consume_directly: ConsumeDirectly,
         push_reply: PushReply,
+        lite_topic_taken: LiteTopicTaken,
     }
 }

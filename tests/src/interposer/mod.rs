@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::log::Exchange;
 pub use self::rule::{Rule, RuleBuilder};
 pub use self::server::Server;
+pub(crate) use self::server::bound;
 use crate::Cluster;
 
 /// The codes of single and batched sends.

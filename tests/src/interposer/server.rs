@@ -32,7 +32,7 @@ pub(super) struct Inner {
     accepted: AtomicU64,
 }
 
-fn bound(address: SocketAddr) -> TcpSocket {
+pub(crate) fn bound(address: SocketAddr) -> TcpSocket {
     let socket = TcpSocket::new_v4().expect("there is a socket");
     socket.set_reuseaddr(true).and_then(|()| socket.bind(address)).expect("the port is free");
     socket

@@ -15,13 +15,14 @@ use self::jvm::Jvm;
 pub use self::replicas::Replication;
 use crate::cluster::Access;
 use crate::runner::from_script;
-use crate::{BROKER_A, BROKER_B, BROKER_C, Cluster, Fixture, Target, eventually};
+use crate::{BROKER_A, BROKER_B, BROKER_C, Cluster, Fixture, Relay, Target, eventually};
 
 /// A mock with the timers that `tests/apache/rocketmq` gives its brokers.
 pub(crate) fn mock_like_apache() -> MockClusterBuilder {
     MockCluster::builder()
         .delay_levels([Duration::from_secs(1); 18])
         .transaction_check_interval(Duration::from_millis(500))
+        .proxy_minimums(Duration::from_millis(500), Duration::from_secs(1))
 }
 
 /// The argument of a test that starts its own cluster: by default, a name server and [`BROKER_A`].
@@ -142,7 +143,7 @@ impl Setup {
         let Self { target, test, access, broker_settings, broker_files, .. } = self;
         let mut jvms = BTreeMap::new();
         if target.is_mock() {
-            let mock = self.mock.name_servers(self.name_servers).brokers(self.brokers);
+            let mock = self.mock.name_servers(self.name_servers).brokers(self.brokers).proxies(self.proxies);
             let mock = mock.start().await.expect("the mock starts");
             let cluster = Cluster::new(target, test, mock.name_server(), access, Some(mock));
             return OwnCluster {
@@ -270,12 +271,21 @@ impl OwnCluster {
 
     /// The gRPC address of one of [`Setup::proxies`], such as `grpc://127.0.0.1:8081`.
     pub fn proxy_address(&self, label: &str) -> String {
-        format!("grpc://127.0.0.1:{}", self.jvms[label].port + 1)
+        if self.target().is_mock() {
+            format!("grpc://{}", self.mock_server(label).address())
+        } else {
+            format!("grpc://127.0.0.1:{}", self.jvms[label].port + 1)
+        }
     }
 
     /// That of `proxy-0`.
     pub fn grpc_address(&self) -> String {
         self.proxy_address("proxy-0")
+    }
+
+    /// A new port in front of `proxy-0`.
+    pub fn grpc_relay(&self) -> Relay {
+        Relay::to(&self.grpc_address())
     }
 
     /// The Apache server with this label.
@@ -289,6 +299,9 @@ impl OwnCluster {
     }
 
     pub(crate) fn mock_server(&self, label: &str) -> MockServer {
+        if let Some(proxy) = self.mock().proxies().iter().find(|proxy| proxy.name() == label) {
+            return MockServer::clone(proxy);
+        }
         match label.strip_prefix("namesrv-").and_then(|index| index.parse::<usize>().ok()) {
             Some(index) => MockServer::clone(&self.mock().name_servers()[index]),
             None => MockServer::clone(&self.mock().broker(label)),

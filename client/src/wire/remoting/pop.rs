@@ -212,6 +212,7 @@ impl PopHandle {
             offset: self.checkpoint.offset,
             checkpoint: self.checkpoint.to_string(),
             broker_name: broker.name.to_string(),
+            ..Ack::default()
         };
         wire.call_master(broker, &request).await.and(in_time)
     }
@@ -231,6 +232,7 @@ impl PopHandle {
             checkpoint: checkpoint.to_string(),
             invisible_time: clock::millis(time).max(1),
             broker_name: broker.name.to_string(),
+            ..ChangeInvisibleTime::default()
         };
         let reply = wire.call_master(broker, &request).await?;
         (checkpoint.pop_time, checkpoint.invisible_time) = (reply.pop_time, reply.invisible_time);

@@ -42,6 +42,7 @@ wire! {
         queue_id: i32 = "queueId",
         offset: i64 = "offset",
         checkpoint: String = "extraInfo",
+        lite_topic: String = "liteTopic",
         broker_name: String = "bname",
     }
 
@@ -57,6 +58,9 @@ wire! {
         offset: i64 = "offset",
         checkpoint: String = "extraInfo",
         invisible_time: i64 = "invisibleTime",
+        lite_topic: String = "liteTopic",
+        /// From 5.5: the message's return is not counted as a retry.
+        suspend: Option<bool> = "suspend",
         broker_name: String = "bname",
     }
 
