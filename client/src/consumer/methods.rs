@@ -63,6 +63,33 @@ macro_rules! consumer_service {
     };
 }
 
+/// For a handle whose builder has `subscribe_lite`.
+macro_rules! lite_service {
+    ($handle:ident) => {
+        impl $handle {
+            /// Reads these lite topics too, up to 50,000 in all. The builder's `subscribe_lite` names their topic.
+            ///
+            /// It fails, and changes nothing, if a server refuses. One that does not answer is told later.
+            pub async fn subscribe_lite(
+                &self,
+                names: impl IntoIterator<Item = impl Into<String>>,
+            ) -> Result<(), $crate::Error> {
+                let names = names.into_iter().map(Into::into).collect();
+                self.inner.lifecycle.running("subscribe")?.group.subscribe_lite(names).await
+            }
+
+            /// Stops reading these lite topics. Messages that have arrived are still handed over.
+            pub async fn unsubscribe_lite(
+                &self,
+                names: impl IntoIterator<Item = impl Into<String>>,
+            ) -> Result<(), $crate::Error> {
+                let names = names.into_iter().map(Into::into).collect();
+                self.inner.lifecycle.running("unsubscribe")?.group.unsubscribe_lite(names).await
+            }
+        }
+    };
+}
+
 /// [`consumer_service`], and what a handle that owns queues has beside.
 macro_rules! queue_owner_service {
     ($handle:ident) => {

@@ -46,6 +46,7 @@ pub struct PushConsumer {
 }
 
 queue_owner_service!(PushConsumer);
+lite_service!(PushConsumer);
 
 impl PushConsumer {
     /// Starts describing a member of `group`.
@@ -55,6 +56,8 @@ impl PushConsumer {
 
     /// Joins the group, and returns once its start positions are fixed: whatever is sent from then
     /// on is delivered. Dropping the future leaves the consumer as it was built.
+    ///
+    /// Over gRPC it is a group's first receive that fixes them, and this waits up to a second for that.
     pub async fn start(&self) -> Result<(), Error> {
         self.inner.start().await
     }

@@ -133,14 +133,17 @@ impl Consumer {
         let task = events.beside(async move {
             let mut tasks = running.workers.spawn();
             tasks.spawn(running.deliverer.clone().run_timer());
-            if cfg!(feature = "metrics") && running.require_offsets("").is_ok() {
+            if cfg!(feature = "metrics") && running.group.has_offsets() {
                 tasks.spawn(
                     stop.clone().run_until_cancelled_owned(running.clone().export_lag(lag_meter)).map(drop),
                 );
             }
             match &mut source_task {
                 SourceTask::Queues(rebalancer) => stop.run_until_cancelled(rebalancer.run()).await,
-                SourceTask::Leases(task) => stop.run_until_cancelled(task.run()).await,
+                SourceTask::Leases(task) => {
+                    let both = futures_util::future::join(task.run(), running.group.keep_lite_topics());
+                    stop.run_until_cancelled(both.map(drop)).await
+                }
             };
             let deadline = clock::deadline(running.group.options().shutdown_timeout);
             let ending = running.wind_down(source_task, tasks, deadline).await;
@@ -163,7 +166,7 @@ impl Consumer {
             match &mut source_task {
                 SourceTask::Queues(rebalancer) => rebalancer.release_all().await,
                 SourceTask::Leases(task) => {
-                    task.release_all().await;
+                    tokio::join!(self.group.leave_lite_topics(), task.release_all());
                     Ok(())
                 }
             }
@@ -213,7 +216,14 @@ impl Consumer {
 
     /// Fails if `what` cannot be done, as this consumer cannot see its group's offsets.
     pub fn require_offsets(&self, what: &str) -> Result<()> {
-        if self.group.config.settings.is_grpc() { Err(Error::needs_remoting(what)) } else { Ok(()) }
+        self.refuse_for_lite(what)?;
+        if self.group.has_offsets() { Ok(()) } else { Err(Error::needs_remoting(what)) }
+    }
+
+    fn refuse_for_lite(&self, what: &str) -> Result<()> {
+        let refusal =
+            |_| Err(Error::new(ErrorKind::Unsupported, format!("{what} does not work with lite topics")));
+        self.group.lite.as_ref().map_or(Ok(()), refusal)
     }
 
     /// For the handles of push and pull consumers that own queues.
@@ -246,6 +256,8 @@ impl Consumer {
             Source::Leases(leases) => leases.add_problems(&mut health),
         }
         let (routes, namespace) = (&self.group.instance.routes, &self.group.config.settings.namespace);
+        let unsynced = self.group.lite.iter().filter(|lite| lite.is_failing());
+        health.add_failing(unsynced.map(|lite| namespace.unwrap(&lite.topic)));
         let missing = self.topics().into_iter().filter(|topic| {
             !self.group.is_retry_topic(topic)
                 && routes.cached(topic).is_none_or(|route| route.readable.is_empty())
@@ -275,6 +287,7 @@ impl Consumer {
     }
 
     pub async fn subscribe(&self, topic: &str, filter: &Filter) -> Result<()> {
+        self.refuse_for_lite("`subscribe`")?;
         if !self.chosen_topics().is_empty() {
             return Err(Error::invalid(
                 "a consumer with assigned queues cannot also subscribe; assign none first",
@@ -293,6 +306,7 @@ impl Consumer {
     }
 
     pub async fn unsubscribe(&self, topic: &str) -> Result<()> {
+        self.refuse_for_lite("`unsubscribe`")?;
         self.group.set_subscription(&self.group.config.settings.namespace.topic(topic)?, None);
         self.apply_subscriptions().await;
         self.group.leave_if_unsubscribed().await;
@@ -328,6 +342,7 @@ impl Member for Consumer {
     }
 
     fn route_changed(&self, topic: &str) {
+        self.group.lite.iter().filter(|lite| lite.topic == topic).for_each(|lite| lite.sync_soon());
         match &self.source {
             Source::Queues(queues) if queues.subscription(topic).is_some() => queues.rebalance_soon(),
             Source::Leases(leases) if self.group.subscription(topic).is_some() => leases.update_queues(),
@@ -335,7 +350,12 @@ impl Member for Consumer {
         }
     }
 
+    fn lite_topic_taken(&self, name: &str) {
+        self.group.lite_topic_taken(name);
+    }
+
     fn rebalance(&self) {
+        self.group.lite.iter().for_each(|lite| lite.sync_soon());
         if let Source::Queues(queues) = &self.source {
             queues.rebalance_soon();
         }

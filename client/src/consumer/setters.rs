@@ -151,6 +151,19 @@ macro_rules! queue_owner_settings {
 /// The setters of consumers that call a handler.
 macro_rules! handler_settings {
     () => {
+        /// Reads these lite topics of `topic`, which is of type `LITE`, and more of them once it is running.
+        /// The group must be bound to that topic. Needs brokers from 5.5.
+        ///
+        /// Each lite topic's messages are handled in order, and any number of lite topics at once.
+        pub fn subscribe_lite(
+            mut self,
+            topic: impl Into<String>,
+            names: impl IntoIterator<Item = impl Into<String>>,
+        ) -> Self {
+            self.options.lite = Some((topic.into(), names.into_iter().map(Into::into).collect()));
+            self
+        }
+
         /// Sets what is done with each message. An error (any that `?` converts), a panic or a
         /// time-out means that it comes again.
         ///

@@ -91,7 +91,7 @@ pub(crate) trait Member: Send + Sync + 'static {
     fn check_transaction(&self, _half: liftmq_remoting::protocol::Record, _proxy: &Arc<str>, _id: String) {}
 
     /// Another member has taken a lite topic that only one may have.
-    fn lite_topic_lost(&self, _name: &str) {}
+    fn lite_topic_taken(&self, _name: &str) {}
 
     /// Serves the requests that brokers address to this member's group.
     fn handler(&self) -> Option<&dyn Handler> {

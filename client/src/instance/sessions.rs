@@ -247,7 +247,7 @@ impl Sessions {
         let Some(member) = self.members.all().pop() else { return };
         match notice {
             Notice::CheckTransaction(record, id) => member.check_transaction(record, &proxy.address, id),
-            Notice::LiteTopicLost(name) => member.lite_topic_lost(&name),
+            Notice::LiteTopicTaken(name) => member.lite_topic_taken(&name),
             Notice::Settings(_) | Notice::Reconnect => {}
         }
     }

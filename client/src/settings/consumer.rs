@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::{Settings, positive};
 use crate::model::{
     Allocator, Average, Classifier, Error, ErrorKind, Filter, GroupSettings, Handlers, Listener, Received,
-    Reject, Result, RetryPolicy, StartFrom, Subscription, hash_key,
+    Reject, Result, RetryPolicy, StartFrom, Subscription, check_lite_topic, hash_key,
 };
 
 const MEBIBYTE: usize = 1024 * 1024;
@@ -27,10 +27,12 @@ pub(crate) struct ConsumerOptions {
     pub style: Style,
     /// Whether messages are popped, rather than pulled from queues that the consumer owns.
     pub is_leased: bool,
-    /// The last setting given that takes queues' offsets or members, which a gRPC proxy does not have.
+    /// The last setting given that needs queues' offsets or a list of members. gRPC and lite topics have neither.
     pub remoting_setting: Option<&'static str>,
     pub group: String,
     pub subscriptions: Vec<(String, Filter)>,
+    /// A topic of type `LITE`, and the lite topics within it to start with.
+    pub lite: Option<(String, Vec<String>)>,
     pub strict_subscriptions: bool,
     pub start_from: StartFrom,
     pub allocator: Arc<dyn Allocator>,
@@ -78,6 +80,7 @@ impl ConsumerOptions {
             remoting_setting: None,
             group,
             subscriptions: Vec::new(),
+            lite: None,
             strict_subscriptions: false,
             start_from: StartFrom::Last,
             allocator: Arc::new(Average),
@@ -126,7 +129,7 @@ impl ConsumerOptions {
     pub fn follow(&mut self, group: GroupSettings) -> Result<()> {
         let refuse = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
         let name = &self.group;
-        if self.orderly && !group.is_fifo {
+        if self.orderly && !group.is_fifo && self.lite.is_none() {
             return refuse(format!(
                 "over gRPC, only a FIFO group gets messages in order; set `consumeMessageOrderly` on group \
                  {name}, or use remoting"
@@ -196,6 +199,26 @@ impl ConsumerOptions {
         self.broadcast || !self.commits_to_broker
     }
 
+    /// A broker hands over each lite topic's messages in order.
+    fn prepare_for_lite(&mut self, topic: String) -> Result<()> {
+        if let Some(what) = self.remoting_setting {
+            return Err(Error::new(ErrorKind::Unsupported, format!("{what} does not work with lite topics")));
+        }
+        if self.subscriptions.iter().any(|(other, filter)| *other != topic || filter.is_sql()) {
+            return Err(Error::invalid(
+                "a consumer of lite topics can have no other topic, and no SQL92 filter",
+            ));
+        }
+        if self.subscriptions.is_empty() {
+            self.subscriptions.push((topic, "*".into()));
+        }
+        if !self.orderly && self.handlers.is_some() {
+            self.key_of = Some(Arc::new(|message| hash_key(message.lite_topic())));
+        }
+        (self.orderly, self.is_leased) = (true, true);
+        Ok(())
+    }
+
     pub fn checked(mut self, settings: Settings, listener: Listener) -> Result<Arc<ConsumerConfig>> {
         let settings = settings.checked()?;
         if settings.is_grpc() {
@@ -204,6 +227,10 @@ impl ConsumerOptions {
                 return Err(Error::needs_remoting(what));
             }
             self.is_leased = true;
+        }
+        if let Some((topic, names)) = &self.lite {
+            names.iter().try_for_each(|name| check_lite_topic(name))?;
+            self.prepare_for_lite(topic.clone())?;
         }
         self.group = settings.namespace.group(&self.group)?;
         for (index, (topic, filter)) in self.subscriptions.iter().enumerate() {

@@ -25,6 +25,8 @@ pub(crate) struct PopRequest {
     pub hold: Duration,
     pub invisible_time: Duration,
     pub is_ordered: bool,
+    /// Pops from the client's lite topics within the topic.
+    pub is_lite: bool,
 }
 
 #[derive(Default)]
@@ -52,6 +54,8 @@ pub(crate) struct PopHandle {
     /// The message is hidden at least until then.
     pub visible_at: Instant,
     pub checkpoint: Checkpoint,
+    /// Set if it was popped from one.
+    pub(super) lite_topic: Option<String>,
     /// What a proxy takes in place of the checkpoint.
     #[cfg(feature = "grpc")]
     pub(super) receipt: super::grpc::ReceiptHandle,
@@ -63,6 +67,7 @@ impl PopHandle {
             queue,
             visible_at,
             checkpoint,
+            lite_topic: None,
             #[cfg(feature = "grpc")]
             receipt: Default::default(),
         }
@@ -80,8 +85,9 @@ impl PopHandle {
 }
 
 impl Wire {
-    pub async fn pop(&self, group: &str, request: &PopRequest) -> Result<PopPage> {
+    pub async fn pop(&self, client_id: &str, group: &str, request: &PopRequest) -> Result<PopPage> {
         match self {
+            Self::Remoting(remoting) if request.is_lite => remoting.pop_lite(client_id, group, request).await,
             Self::Remoting(remoting) => request.send(remoting, group).await,
             #[cfg(feature = "grpc")]
             Self::Grpc(grpc) => grpc.receive(group, request).await,

@@ -6,6 +6,7 @@ mod dial;
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc;
 mod lease;
+mod lite;
 pub(crate) mod remoting;
 mod send;
 
@@ -14,6 +15,7 @@ use std::sync::Arc;
 pub(crate) use dial::Dialler;
 pub(crate) use lease::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 use liftmq_remoting::protocol::command::{EndTransaction, RecallMessage, SendMessage};
+pub(crate) use lite::{LiteAction, LiteSync};
 use remoting::Remoting;
 pub(crate) use send::{RawReply, SendRequest, Sender, Submitted};
 

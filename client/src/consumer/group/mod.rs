@@ -4,6 +4,7 @@ mod classify;
 mod first_commit;
 mod hand_back;
 mod lag;
+mod lite;
 mod local_offsets;
 mod members;
 mod offset_file;
@@ -18,6 +19,7 @@ use futures_util::future::try_join_all;
 pub(crate) use lag::Standing;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::names;
+use lite::LiteTopics;
 use offsets::Offsets;
 use pop_mode::PopModes;
 
@@ -38,6 +40,7 @@ pub(crate) struct Group {
     pub offsets: Offsets,
     /// Absent unless this kind of consumer reads it.
     pub retry: Option<Arc<Subscription>>,
+    pub lite: Option<LiteTopics>,
     /// By wire topic.
     subscriptions: Mutex<BTreeMap<String, Arc<Subscription>>>,
     /// The other members' subscriptions, when last they were reported as different.
@@ -62,7 +65,9 @@ impl Group {
         }
         let retry =
             options.reads_retry_topic().then(|| subscribe(&names::retry_topic(&options.group), &"*".into()));
+        let lite_topic = options.lite.as_ref().map(|(topic, _)| namespace.topic(topic)).transpose()?;
         let mut group = Self {
+            lite: lite_topic.map(LiteTopics::new),
             instance: registration.instance.clone(),
             offsets: Offsets::open(options, registration.instance.remoting.clone()).await?,
             retry: retry.transpose()?,
@@ -121,6 +126,7 @@ impl Group {
         ConsumerData {
             group_name: options.group.clone(),
             consume_type: match options.style {
+                Style::Push if self.lite.is_some() => consume_type::POP,
                 Style::Push => consume_type::PUSH,
                 Style::Pull => consume_type::PULL,
                 Style::Pop => consume_type::POP,
@@ -128,6 +134,8 @@ impl Group {
             .into(),
             message_model: if options.broadcast {
                 message_model::BROADCASTING
+            } else if self.lite.is_some() && self.config.settings.is_grpc() {
+                message_model::LITE
             } else {
                 message_model::CLUSTERING
             }
@@ -166,6 +174,9 @@ impl Group {
         self.instance.announce_to(&brokers, Some(self.name())).await?;
         if self.options().is_leased {
             brokers.iter().try_for_each(|broker| require_pop(broker))?;
+        }
+        if let Some((_, names)) = &self.options().lite {
+            self.subscribe_lite(names.clone()).await?;
         }
         try_join_all(routes.iter().map(|route| self.fix_start(&route.readable))).await?;
         if let Some(retry) = self.retry.as_ref().filter(|_| !brokers.is_empty()) {
@@ -234,10 +245,14 @@ impl Group {
         Ok(Some(route))
     }
 
+    /// Over gRPC and with lite topics, only the brokers see the group's offsets. The first receive sets them.
+    pub fn has_offsets(&self) -> bool {
+        !self.config.settings.is_grpc() && self.lite.is_none()
+    }
+
     /// Commits the start position on `queues`, all of one topic, unless the group has been there.
     pub async fn fix_start(&self, queues: &[Queue]) -> Result<()> {
-        // There it is the first receive that does this.
-        if self.config.settings.is_grpc() {
+        if !self.has_offsets() {
             return Ok(());
         }
         self.offsets.fix_start(queues, self.options().start_from).await

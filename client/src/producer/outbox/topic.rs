@@ -205,14 +205,10 @@ impl Topic {
     /// holds only keys of one broker, and so a broker that fails holds up no other's keys.
     #[inline(never)]
     fn stripe_for(&mut self, message: &Message, route: Arc<Route>, now: Instant) -> Result<usize, Unplaced> {
-        let (hash, queues) = (java::string_hash(message.ordering_key().unwrap_or_default()), &route.writable);
-        let stripe = (hash.unsigned_abs() % STRIPES) as usize;
-        self.lane_for(
-            &queues[java::jump_hash(hash, queues.len())],
-            (Affinity::Ordered, stripe),
-            queues.len(),
-            now,
-        )
+        let (key, queues) = (message.ordering_key().unwrap_or_default(), &route.writable);
+        let stripe = (java::string_hash(key).unsigned_abs() % STRIPES) as usize;
+        let queue = &queues[java::consistent_hash(key, queues.len())];
+        self.lane_for(queue, (Affinity::Ordered, stripe), queues.len(), now)
     }
 
     #[inline(never)]

@@ -154,6 +154,9 @@ impl Channel {
         let mut builder = h2::client::Builder::new();
         builder.initial_window_size(WINDOWS.0).initial_connection_window_size(WINDOWS.1);
         builder.max_header_list_size(MAX_METADATA_SIZE).enable_push(false);
+        // Frames may still come for a cancelled call. `h2` would forget it by a clock of its own, which no
+        // test can pause; it keeps only a few in any case.
+        builder.reset_stream_duration(Duration::from_secs(24 * 3600));
         let handshake = builder.handshake(InspectReader::new(socket, count));
         let (sender, driver) = handshake.await.map_err(connection_error)?;
         let closed = CancellationToken::new();

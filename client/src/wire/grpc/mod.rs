@@ -65,6 +65,7 @@ operations! {
     Ack as Ack,
     ChangeInvisible as ChangeInvisibleTime,
     DeadLetter as SendBack,
+    SyncLite as SyncLiteTopics,
 }
 
 /// One producer's or consumer's proxies, and what every call to them gets: its metadata, the hooks and a

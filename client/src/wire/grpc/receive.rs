@@ -14,9 +14,9 @@ use tokio::time::Instant;
 
 use super::convert::to_record;
 use super::{Grpc, random_id, status, time};
-use crate::model::{Error, ErrorKind, Queue, Refusal, Result, unless};
+use crate::model::{Broker, Error, ErrorKind, Queue, Refusal, Result, unless};
 use crate::support::clock;
-use crate::wire::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
+use crate::wire::{LiteAction, LiteSync, MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 
 /// A proxy's shortest long poll, by default, and the second by which a broker may overrun it.
 const LEAST_POLL_TIME: Duration = Duration::from_secs(5 + 1);
@@ -25,7 +25,6 @@ const LEAST_POLL_TIME: Duration = Duration::from_secs(5 + 1);
 pub(in crate::wire) struct ReceiptHandle {
     text: String,
     message_id: String,
-    lite_topic: Option<String>,
 }
 
 pub(super) fn filter(subscription: &SubscriptionData) -> Option<FilterExpression> {
@@ -69,7 +68,7 @@ impl Grpc {
 
         let mut page = PopPage::default();
         for message in parts.into_iter().filter_map(|part| part.message) {
-            match popped(message, queue, visible_at) {
+            match popped(message, request, visible_at) {
                 Ok((popped, is_ordered)) => {
                     page.records.push(popped);
                     if is_ordered == Some(!request.is_ordered) {
@@ -93,9 +92,9 @@ impl Grpc {
 
     pub(in crate::wire) async fn ack(&self, group: &str, handles: &[&PopHandle]) -> Result<()> {
         let mut by_topic = BTreeMap::<_, Vec<_>>::new();
-        for PopHandle { queue, receipt, .. } in handles {
-            let ReceiptHandle { text, message_id, lite_topic } = receipt.clone();
-            let entry = AckEntry { message_id, receipt_handle: text, lite_topic };
+        for PopHandle { queue, receipt, lite_topic, .. } in handles {
+            let ReceiptHandle { text, message_id } = receipt.clone();
+            let entry = AckEntry { message_id, receipt_handle: text, lite_topic: lite_topic.clone() };
             by_topic.entry((queue.wire_topic(), &queue.host().name)).or_default().push(entry);
         }
         let ack = |((topic, broker), entries): ((&str, &smol_str::SmolStr), _)| {
@@ -119,7 +118,8 @@ impl Grpc {
         handle: &mut PopHandle,
         millis: i64,
     ) -> Result<()> {
-        let ReceiptHandle { text, message_id, lite_topic } = handle.receipt.clone();
+        let (ReceiptHandle { text, message_id }, lite_topic) =
+            (handle.receipt.clone(), handle.lite_topic.clone());
         let request = ChangeInvisible {
             group: self.resource(group),
             topic: self.resource(handle.queue.wire_topic()),
@@ -137,9 +137,23 @@ impl Grpc {
         Ok(())
     }
 
+    pub(in crate::wire) async fn sync_lite(&self, broker: &Broker, sync: &LiteSync<'_>) -> Result<()> {
+        let action = match sync.action {
+            LiteAction::Add => grpc::LiteAction::PartialAdd,
+            LiteAction::Remove => grpc::LiteAction::PartialRemove,
+            LiteAction::Replace => grpc::LiteAction::CompleteAdd,
+            LiteAction::RemoveAll => grpc::LiteAction::CompleteRemove,
+        };
+        let (topic, group, lite_topics) =
+            (self.resource(sync.topic), self.resource(sync.group), sync.names.to_vec());
+        let request = grpc::SyncLite { action: action.into(), topic, group, lite_topics, version: None };
+        self.call(&broker.name, &request).await.map(drop)
+    }
+
     /// The proxy then acknowledges the message, but does not wait for that or say if it fails.
     pub async fn dead_letter(&self, group: &str, handle: &PopHandle, attempt: u32) -> Result<()> {
-        let ReceiptHandle { text, message_id, lite_topic } = handle.receipt.clone();
+        let (ReceiptHandle { text, message_id }, lite_topic) =
+            (handle.receipt.clone(), handle.lite_topic.clone());
         let attempt = attempt.try_into().unwrap_or(i32::MAX);
         let request = DeadLetter {
             group: self.resource(group),
@@ -155,7 +169,11 @@ impl Grpc {
 }
 
 /// Also returns whether the broker popped it in order, if its handle says.
-fn popped(mut message: Message, queue: &Queue, visible_at: Instant) -> Result<(PoppedRecord, Option<bool>)> {
+fn popped(
+    mut message: Message,
+    request: &PopRequest,
+    visible_at: Instant,
+) -> Result<(PoppedRecord, Option<bool>)> {
     let system = message.system_properties.take().unwrap_or_default();
     // Apache's handle is a checkpoint and a place in the commit log, though the protocol does not promise that.
     let text = system.receipt_handle.clone().unwrap_or_default();
@@ -173,8 +191,9 @@ fn popped(mut message: Message, queue: &Queue, visible_at: Instant) -> Result<(P
         queue_id: record.queue_id(),
         offset: record.queue_offset(),
     });
-    let queue = Queue { id: record.queue_id().max(0) as u32, ..queue.clone() };
-    let receipt = ReceiptHandle { text, message_id: system.message_id, lite_topic: system.lite_topic };
-    let handle = PopHandle { queue, visible_at, checkpoint, receipt };
+    let queue = Queue { id: record.queue_id().max(0) as u32, ..request.queue.clone() };
+    let receipt = ReceiptHandle { text, message_id: system.message_id };
+    let lite_topic = system.lite_topic.filter(|_| request.is_lite);
+    let handle = PopHandle { queue, visible_at, checkpoint, lite_topic, receipt };
     Ok((PoppedRecord { record, handle, earlier_deliveries: 0, was_packed: false }, is_ordered))
 }

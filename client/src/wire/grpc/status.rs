@@ -49,6 +49,8 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (INTERNAL_SERVER_ERROR, &["message is illegal"], Refusal::BadMessage),
     (INTERNAL_SERVER_ERROR, &["timer message illegal"], Refusal::BadMessage),
     (INTERNAL_SERVER_ERROR, &["subscription failed"], Refusal::BadArgument),
+    (INTERNAL_SERVER_ERROR, &["bind topic not match"], Refusal::BadArgument),
+    (INTERNAL_SERVER_ERROR, &["message type not match"], Refusal::BadArgument),
     (INTERNAL_SERVER_ERROR, &["service not available"], Refusal::Unavailable),
     (INTERNAL_SERVER_ERROR, &["forbidden"], Refusal::Forbidden),
     (INTERNAL_SERVER_ERROR, &["no permission"], Refusal::Forbidden),

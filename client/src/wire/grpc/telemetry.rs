@@ -48,7 +48,7 @@ pub(crate) enum Notice {
     CheckTransaction(Record, String),
     Reconnect,
     /// Another member has taken a lite topic that only one may have.
-    LiteTopicLost(String),
+    LiteTopicTaken(String),
 }
 
 pub(crate) struct Telemetry {
@@ -160,7 +160,7 @@ impl Telemetry {
             } else if command.reconnect.is_some() {
                 return Ok(Notice::Reconnect);
             } else if let Some(lost) = command.unsubscribe_lite {
-                return Ok(Notice::LiteTopicLost(lost.lite_topic));
+                return Ok(Notice::LiteTopicTaken(lost.lite_topic));
             } else if let Some(check) = command.check_transaction {
                 let mut message = check.message.unwrap_or_default();
                 let system = message.system_properties.take().unwrap_or_default();

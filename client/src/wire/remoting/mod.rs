@@ -2,6 +2,7 @@
 
 mod bans;
 mod buffers;
+mod lite;
 mod pop;
 mod queue;
 mod records;

@@ -148,8 +148,10 @@ impl PopRequest {
 }
 
 impl Remoting {
-    async fn ack_one(&self, group: &str, PopHandle { queue, checkpoint, .. }: &PopHandle) -> Result<()> {
+    async fn ack_one(&self, group: &str, handle: &PopHandle) -> Result<()> {
+        let PopHandle { queue, checkpoint, lite_topic, .. } = handle;
         let request = Ack {
+            lite_topic: lite_topic.clone().unwrap_or_default(),
             group: group.into(),
             topic: checkpoint.source.topic(group, queue.wire_topic()),
             queue_id: checkpoint.queue_id,
@@ -166,7 +168,7 @@ impl Remoting {
         handle: &mut PopHandle,
         millis: i64,
     ) -> Result<()> {
-        let PopHandle { queue, checkpoint, .. } = handle;
+        let PopHandle { queue, checkpoint, lite_topic, .. } = handle;
         let request = ChangeInvisibleTime {
             group: group.into(),
             topic: checkpoint.source.topic(group, queue.wire_topic()),
@@ -175,6 +177,8 @@ impl Remoting {
             checkpoint: checkpoint.to_string(),
             invisible_time: millis,
             broker_name: queue.host().name.to_string(),
+            lite_topic: lite_topic.clone().unwrap_or_default(),
+            ..ChangeInvisibleTime::default()
         };
         let reply = self.call_master(queue.host(), &request).await?;
         (checkpoint.pop_time, checkpoint.invisible_time) = (reply.pop_time, reply.invisible_time);
@@ -189,7 +193,9 @@ impl Remoting {
             let Checkpoint {
                 start, pop_time, invisible_time, revive_queue, source, queue_id, offset, ..
             } = handle.checkpoint;
-            if handles.len() == 1 || !(0..MAX_ACK_SPAN).contains(&offset.saturating_sub(start)) {
+            let fits =
+                handle.lite_topic.is_none() && (0..MAX_ACK_SPAN).contains(&offset.saturating_sub(start));
+            if handles.len() == 1 || !fits {
                 singles.push(self.ack_one(group, handle));
                 continue;
             }

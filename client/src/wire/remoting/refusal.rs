@@ -53,6 +53,8 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::NOT_IN_CURRENT_UNIT, &[], Refusal::Unavailable),
     (code::NOT_SUPPORTED, &[], Refusal::Unsupported),
     (code::SUBSCRIPTION_PARSE_FAILED, &[], Refusal::BadArgument),
+    // The group is not bound to the topic, or that is not of type `LITE`.
+    (code::INVALID_PARAMETER, &["not match"], Refusal::BadArgument),
     (code::INVALID_PARAMETER, &[], Refusal::WrongPlace),
     (code::NOT_LEADER_FOR_QUEUE, &[], Refusal::WrongPlace),
     (code::TOPIC_NOT_EXIST, &[], Refusal::NoTopic),

@@ -69,7 +69,7 @@ async fn each_order_key_keeps_one_queue_and_its_order(cluster: Cluster) {
         own.retain(|record| record.property("__SHARDINGKEY") == Some(&key.to_string()));
         assert_eq!(numbers(&own), Vec::from_iter((key..400).step_by(40)));
         // The producer keeps the keys of different brokers apart by this same hash.
-        let expected = &queues[java::jump_hash(java::string_hash(&key.to_string()), queues.len())];
+        let expected = &queues[java::consistent_hash(&key.to_string(), queues.len())];
         assert!(own.iter().all(|record| record.queue == *expected), "key {key}");
     }
 }

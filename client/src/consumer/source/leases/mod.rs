@@ -17,7 +17,7 @@ use futures_util::future::poll_immediate;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use liftmq_remoting::transport::BoxFuture;
-use polls::{LaneId, PollId, Polls, Unopened};
+use polls::{LaneId, PollId, Unopened};
 use state::{Action, Ending, LeaseState, Reply};
 use tokio::sync::Notify;
 use tokio::time::Instant;
@@ -76,14 +76,17 @@ impl LeaseSource {
         self.wake.notify_one();
     }
 
-    /// Over gRPC, it is the first receive that fixes where a new group starts, and that checks a filter. A proxy
-    /// holds one that finds nothing for 5 s, and says nothing meanwhile, so this waits only for a while.
+    /// Over gRPC and with lite topics, it is the first receive that fixes where a new group starts, and that
+    /// checks the subscription. A proxy holds one that finds nothing for 5 s, and says nothing meanwhile, so
+    /// this waits only for a while.
     pub async fn first_receives(&self) -> Result<()> {
-        if !self.group.config.settings.is_grpc() {
+        if self.group.has_offsets() {
             return Ok(());
         }
         let sources = self.with(|state, deliverer, _| {
-            state.polls.pop_for_caller(1, Duration::MAX, deliverer, &mut state.actions);
+            if self.group.options().handlers.is_none() {
+                state.polls.pop_for_caller(1, Duration::ZERO, deliverer, &mut state.actions);
+            }
             state.polls.unanswered()
         });
         self.wake.notify_one();
@@ -155,8 +158,9 @@ impl LeaseSource {
 
     /// The application has not taken an ordered message after all, so those behind it have to go back.
     pub fn give_back_behind(&self, message: &Received) {
-        let lane = Polls::lane_of(message);
-        self.with(|state, deliverer, now| state.give_back_behind(&lane, message.page.number, deliverer, now));
+        self.with(|state, deliverer, now| {
+            state.give_back_behind(&state.polls.lane_of(message.queue()), message.page.number, deliverer, now)
+        });
         self.wake.notify_one();
     }
 
@@ -215,7 +219,10 @@ impl LeaseSource {
             return Reply::Pop(poll, Ok(PopPage::default()), Duration::ZERO);
         }
         let began = Instant::now();
-        let page = self.group.instance.wire.pop(self.group.name(), &request).await;
+        let page =
+            self.group.instance.wire.pop(&self.group.instance.client_id, self.group.name(), &request).await;
+        // Behind a proxy, nothing else shows that a broker has restarted, and so forgotten the lite topics.
+        self.group.lite.iter().filter(|_| page.is_err()).for_each(|lite| lite.sync_soon());
         Reply::Pop(poll, page, began.elapsed())
     }
 

@@ -15,7 +15,7 @@ use tokio::time::Instant;
 
 use super::state::Action;
 use crate::consumer::deliver::{Deliverer, QueueId};
-use crate::model::{Error, ErrorKind, Queue, Received, Result, Subscription};
+use crate::model::{Error, ErrorKind, Queue, Result, Subscription};
 use crate::settings::{ConsumerConfig, ConsumerOptions};
 use crate::support::clock;
 use crate::wire::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
@@ -152,6 +152,7 @@ impl Source {
             hold: hold.min(LONGEST_HOLD).min(options.invisible_time / 4),
             invisible_time: options.invisible_time,
             is_ordered: options.orderly,
+            is_lite: options.lite.is_some(),
         };
         Action::Pop(poll, request, delay)
     }
@@ -163,13 +164,12 @@ impl Source {
         let options = &config.options;
         // An ordered queue gives no more by itself.
         let is_unavoidable = |part: &Part| match part {
-            Part::Retries => true,
-            Part::Merged => !options.orderly,
+            Part::Retries | Part::Merged => true,
             Part::Queue(_) => !options.orderly && config.settings.is_grpc(),
         };
-        self.lanes.iter().filter(|(id, lane)| lane.leases > 0 && is_unavoidable(id)).any(|(_, lane)| {
+        self.lanes.iter().filter(|(id, lane)| lane.leases > 0 && is_unavoidable(id)).any(|(part, lane)| {
             let status = deliverer.status(lane.id);
-            let held = if options.is_orderly_by_key() {
+            let held = if options.is_orderly_by_key() && *part == Part::Retries {
                 deliverer.pages(lane.id).unfinished()
             } else {
                 status.waiting
@@ -241,12 +241,9 @@ impl Polls {
     }
 
     /// The lane of an ordered message.
-    pub fn lane_of(message: &Received) -> LaneId {
-        let queue = message.queue();
-        LaneId(
-            source_of(queue),
-            if message.lite_topic().is_some() { Part::Merged } else { Part::Queue(queue.id()) },
-        )
+    pub fn lane_of(&self, queue: &Queue) -> LaneId {
+        let part = if self.config.options.lite.is_some() { Part::Merged } else { Part::Queue(queue.id()) };
+        LaneId(source_of(queue), part)
     }
 
     /// Each lane's queue, its id in the deliverer, and its leases. Retry queues come as queue 0.
@@ -284,10 +281,9 @@ impl Polls {
         deliverer: &mut Deliverer,
         now: Instant,
     ) -> (LaneId, bool) {
-        let is_merged = match self.config.options.orderly {
-            true => record.property(key::LITE_TOPIC).is_some(),
-            false => record.property(key::PRIORITY).is_some(),
-        };
+        let options = &self.config.options;
+        let is_merged =
+            options.lite.is_some() || (!options.orderly && record.property(key::PRIORITY).is_some());
         let id = match handle.queue.id() {
             _ if handle.is_retry() => Part::Retries,
             _ if is_merged => Part::Merged,
