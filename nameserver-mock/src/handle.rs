@@ -48,7 +48,7 @@ impl MockServer {
     }
 
     /// Closes every connection and refuses new ones, like a killed process. A broker leaves the
-    /// routes and forgets its members and locks, but keeps its messages, topics and offsets.
+    /// routes and forgets its members, locks and lite subscriptions, but keeps its messages, topics and offsets.
     pub fn stop(&self) {
         self.0.stop();
     }

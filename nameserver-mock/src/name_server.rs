@@ -118,6 +118,17 @@ impl NameServer {
         self.0.lock().live.hosts(topic).map(|(_, broker)| broker.broker_name.clone()).collect()
     }
 
+    /// The broker of each of a topic's writable queues, in Java's order.
+    pub fn writable_queue_hosts(&self, topic: &str) -> Vec<String> {
+        let state = self.0.lock();
+        let hosts = state.served().hosts(topic).filter(|(queues, broker)| {
+            queues.perm & perm::WRITE != 0 && broker.broker_addrs.contains_key(&MASTER_ID)
+        });
+        hosts
+            .flat_map(|(queues, _)| (0..queues.write_queue_nums).map(|_| queues.broker_name.clone()))
+            .collect()
+    }
+
     fn route(&self, topic: &str, zone: Option<&str>) -> Result<TopicRoute, Refusal> {
         let mut state = self.0.lock();
         let routes = state.served();

@@ -228,6 +228,17 @@ impl Cluster {
         group
     }
 
+    /// Creates a group for the lite topics of `topic`, with more attributes such as `("lite.sub.model", "Exclusive")`.
+    pub async fn lite_group(&self, topic: &str, attributes: &[(&str, &str)]) -> String {
+        let (group, bound) = (self.group(), [("lite.bind.topic", topic)]);
+        let changes = bound.iter().chain(attributes).map(|(name, value)| (format!("+{name}"), *value));
+        self.put_group_with(&group, |config| {
+            drop(config.others.insert("attributes".into(), changes.collect()))
+        })
+        .await;
+        group
+    }
+
     /// [`put_group`](Self::put_group) with other settings.
     pub async fn put_group_with(&self, group: &str, amend: impl FnOnce(&mut GroupConfig)) {
         let mut put = PutGroup { config: GroupConfig { group_name: group.into(), ..GroupConfig::default() } };

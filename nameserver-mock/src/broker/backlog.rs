@@ -14,11 +14,17 @@ impl State {
     pub fn subscribed_topics<'a>(&'a self, group: &str) -> impl Iterator<Item = &'a str> {
         let retry_topic = names::retry_topic(group);
         let topics = self.members.master().consumers.get(group).map(|group| group.subscriptions.keys());
-        topics.into_iter().flatten().map(String::as_str).filter(move |topic| *topic != retry_topic)
+        let lite_parent = self.groups.get(group).and_then(|group| group.lite_parent());
+        topics
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+            .filter(move |topic| *topic != retry_topic)
+            .chain(lite_parent)
     }
 
     pub fn has_members(&self, group: &str) -> bool {
-        self.members.master().consumers.contains_key(group)
+        self.members.master().consumers.contains_key(group) || self.lite.queues_of(group).is_some()
     }
 
     pub fn is_broadcast(&self, group: &str) -> bool {

@@ -78,6 +78,10 @@ impl Handler for Serving {
             ForbidGroup::CODE => decoded(&frame, |request| state().forbid_group(request)),
             SetRequestMode::CODE => decoded(&frame, |request| state().set_request_mode(request)),
             QueryAssignment::CODE => decoded(&frame, |request| state().query_assignment(request)),
+            SyncLiteTopics::CODE => {
+                decoded(&frame, |request| state().sync_lite_topics(request, &self.call.peer))
+            }
+            FindLiteBacklog::CODE => decoded(&frame, |request| state().find_lite_backlog(request)),
             GetRunningInfo::CODE | ConsumeDirectly::CODE => {
                 return self.refuse_on_error(state().relay_to_member(&frame, self));
             }
@@ -135,6 +139,7 @@ impl Handler for Serving {
         end_transaction: EndTransaction,
         pull: Pull,
         pop: Pop,
+        pop_lite: PopLite,
         get_consume_stats: GetConsumeStats,
     }
 }

@@ -34,6 +34,17 @@ pub(super) struct Group {
     pub attributes: BTreeMap<String, String>,
 }
 
+impl Group {
+    pub fn attribute(&self, name: &str) -> Option<&str> {
+        self.attributes.get(name).map(String::as_str)
+    }
+
+    /// The topic whose lite topics it reads, if it is such a group.
+    pub fn lite_parent(&self) -> Option<&str> {
+        self.attribute("lite.bind.topic")
+    }
+}
+
 const DEFAULT: Group = Group {
     may_consume: true,
     may_broadcast: true,
@@ -124,8 +135,8 @@ impl State {
     }
 
     pub(super) fn delete_group(&mut self, request: DeleteGroup, _: &Serving) -> Answer {
-        self.groups.remove(&request.group);
-        if request.clean_offsets {
+        let was_lite = self.groups.remove(&request.group).is_some_and(|group| group.lite_parent().is_some());
+        if request.clean_offsets || was_lite {
             self.offsets.delete_group(&request.group);
         } else {
             // 5.5.0 looks the group up afterwards, which creates it again with default settings.

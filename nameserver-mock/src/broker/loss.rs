@@ -1,5 +1,7 @@
 //! How queues lose messages: with their topic, by expiry, and in an election.
 
+use std::collections::BTreeSet;
+
 use liftmq_remoting::protocol::names;
 use liftmq_remoting::protocol::pop::Source;
 
@@ -13,8 +15,8 @@ impl State {
         let is_a_groups = |name: &str| {
             name.strip_prefix(names::RETRY_PREFIX).is_some_and(|rest| self.groups.contains_key(rest))
         };
-        let doomed: Vec<_> =
-            pop_retry_topics.filter(|name| !is_a_groups(name)).chain([topic.into()]).collect();
+        let own = self.store.lite_queues(topic).cloned().chain([topic.into()]);
+        let doomed: BTreeSet<_> = pop_retry_topics.filter(|name| !is_a_groups(name)).chain(own).collect();
         for topic in &doomed {
             self.topics.remove(topic);
             self.store.delete_topic(topic);

@@ -6,6 +6,8 @@ mod describe;
 mod dispatch;
 mod filter;
 mod groups;
+mod lite;
+mod lite_pop;
 mod locks;
 mod lookup;
 mod loss;
@@ -32,7 +34,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use liftmq_remoting::protocol::MessageQueue;
+use liftmq_remoting::protocol::{MessageQueue, names};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 
@@ -87,6 +89,8 @@ impl Broker {
             held_pops: Default::default(),
             leases: Default::default(),
             ordered_pops: Default::default(),
+            lite: Default::default(),
+            held_lite_pops: Default::default(),
         };
         state.create_system_topics();
         let broker = Arc::new(Self(Mutex::new(state)));
@@ -150,6 +154,8 @@ pub(crate) struct State {
     held_pops: pop::HeldPops,
     leases: pop_leases::Leases,
     ordered_pops: pop_order::OrderedPops,
+    lite: lite::LiteSubscriptions,
+    held_lite_pops: Vec<lite_pop::HeldLitePop>,
 }
 
 impl State {
@@ -171,6 +177,9 @@ impl State {
             self.master_is_up = false;
             self.locks.clear();
             self.offsets.forget_resets();
+            // Of lite topics, only the offsets are on disk.
+            self.lite = Default::default();
+            self.ordered_pops.retain(|queue, _| !queue.topic.starts_with(names::LITE_QUEUE_PREFIX));
         }
     }
 
@@ -196,8 +205,11 @@ impl State {
             self.deliver_scheduled();
             self.check_transactions();
             self.revive_unacknowledged();
+            self.revive_lite_topics();
+            self.tend_lite_clients();
         }
         self.wake_all_pops();
+        self.wake_lite_pops();
         self.expire_pulls();
     }
 

@@ -99,13 +99,23 @@ impl State {
         self.queue_lags(group, topic).map(|(_, lag)| lag).sum()
     }
 
-    /// Each readable queue's id, and how many of its messages lie beyond the committed offset.
+    /// Each readable queue's id, and how many of its messages lie beyond the committed offset. The lite topics
+    /// that a group subscribes to count as one queue.
     pub(super) fn queue_lags(&self, group: &str, topic: &str) -> impl Iterator<Item = (i32, u64)> {
-        (0..self.topics.get(topic).map_or(0, |config| config.read_queues)).map(move |queue_id| {
-            let range = self.store.range(topic, queue_id);
-            let position = self.offsets.get(group, topic, queue_id).unwrap_or(0);
-            (queue_id, (range.end - position.clamp(range.start, range.end)).unsigned_abs())
-        })
+        let mut queues = 0..self.topics.get(topic).map_or(0, |config| config.read_queues);
+        let mut of_lite_topics = None;
+        if self.groups.get(group).is_some_and(|group| group.lite_parent() == Some(topic)) {
+            let subscribed = self.lite.queues_of(group).unwrap_or_default().into_iter();
+            (queues, of_lite_topics) =
+                (0..0, Some((0, subscribed.map(|queue| self.queue_lag(group, queue, 0)).sum())));
+        }
+        queues.map(move |queue_id| (queue_id, self.queue_lag(group, topic, queue_id))).chain(of_lite_topics)
+    }
+
+    pub(super) fn queue_lag(&self, group: &str, topic: &str, queue_id: i32) -> u64 {
+        let range = self.store.range(topic, queue_id);
+        let position = self.offsets.get(group, topic, queue_id).unwrap_or(0);
+        (range.end - position.clamp(range.start, range.end)).unsigned_abs()
     }
 
     pub(super) fn query_offset(&mut self, request: QueryOffset, _: &Serving) -> Answer<OffsetReply> {

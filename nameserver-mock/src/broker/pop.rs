@@ -22,7 +22,7 @@ const RETRIES_FIRST_EVERY: i32 = 5;
 /// How late a pop may arrive, by its sender's clock, and still be served.
 const LATENESS_MILLIS: i64 = 500;
 /// Keeps a reply with several large messages within one frame.
-const MAX_REPLY_BYTES: usize = 8 << 20;
+pub(super) const MAX_REPLY_BYTES: usize = 8 << 20;
 
 pub(super) struct HeldPop {
     request: Pop,
@@ -47,21 +47,27 @@ fn note(list: &mut String, source: Source, queue: impl ToString, value: impl ToS
     *list += &format!("{separator}{} {} {}", source as u8, queue.to_string(), value.to_string());
 }
 
-fn nothing_found() -> Refusal {
+pub(super) fn nothing_found() -> Refusal {
     Refusal::new(code::POLLING_TIMEOUT, "NO_MESSAGE_IN_QUEUE")
 }
 
 impl State {
-    pub(super) fn pop(&mut self, request: Pop, serving: &Serving) -> Answer {
-        serving.require_master()?;
-        let age = if request.born_time == 0 { 0 } else { wall_time().saturating_sub(request.born_time) };
-        let patience = request.poll_time.saturating_sub(age);
+    /// Checks what every kind of pop has, and returns when its poll ends.
+    pub(super) fn pop_deadline(&self, born_time: i64, poll_time: i64, max_messages: i32) -> Answer<i64> {
+        let age = if born_time == 0 { 0 } else { wall_time().saturating_sub(born_time) };
+        let patience = poll_time.saturating_sub(age);
         if patience < -LATENESS_MILLIS {
             return Err(Refusal::new(code::POLLING_TIMEOUT, "pop message is timeout too much"));
         }
-        if request.max_messages > MAX_READ_MESSAGES as i32 {
+        if max_messages > MAX_READ_MESSAGES as i32 {
             return Err(Refusal::new(code::INVALID_PARAMETER, "pop message's num is greater than 32"));
         }
+        Ok(self.now.saturating_add(patience))
+    }
+
+    pub(super) fn pop(&mut self, request: Pop, serving: &Serving) -> Answer {
+        serving.require_master()?;
+        let deadline = self.pop_deadline(request.born_time, request.poll_time, request.max_messages)?;
         self.check_readable(&request.topic, request.queue_id.max(0))?;
         self.consuming_group(&request.group)?;
         let filter = match &*request.expression {
@@ -70,7 +76,6 @@ impl State {
                 Filter::inline(&request.expression_type, expression)?.ok_or_else(filter::unparsable)?
             }
         };
-        let deadline = self.now.saturating_add(patience);
         let pop = HeldPop { request, filter, call: serving.call.clone(), deadline };
         if self.try_to_answer(&pop) {
             return Ok(());
@@ -118,7 +123,9 @@ impl State {
         self.leases.check_room()?;
         let queue_count = self.topic(&request.topic)?.read_queues;
         let turn = self.pick(i32::MAX);
+        let by_priority = self.pops_by_priority(request, turn);
         let mut queues: Vec<_> = match request.queue_id {
+            ..0 if by_priority => (0..queue_count).rev().map(|id| (Source::Topic, id)).collect(),
             ..0 => {
                 (0..queue_count).map(|id| (Source::Topic, (id + turn % queue_count) % queue_count)).collect()
             }
@@ -127,8 +134,8 @@ impl State {
         if !request.ordered
             && self.topics.contains_key(&Source::RetryV1.topic(&request.group, &request.topic))
         {
-            queues
-                .insert(if turn % RETRIES_FIRST_EVERY == 0 { 0 } else { queues.len() }, (Source::RetryV1, 0));
+            let retries_first = turn % RETRIES_FIRST_EVERY == 0 && !by_priority;
+            queues.insert(if retries_first { 0 } else { queues.len() }, (Source::RetryV1, 0));
         }
         let reply = PopReply {
             pop_time: self.now,
@@ -141,6 +148,14 @@ impl State {
             self.gather_from(source, queue_id, request, filter, &mut gathered);
         }
         Ok((gathered.count > 0).then(|| PopReply { records: gathered.records.into(), ..gathered.reply }))
+    }
+
+    /// A group's `priority.factor` is the percentage of its pops that read the highest queue first.
+    fn pops_by_priority(&self, request: &Pop, turn: i32) -> bool {
+        let factor = self.groups.get(&request.group).and_then(|group| group.attribute("priority.factor"));
+        self.topic(&request.topic).is_ok_and(|config| config.message_type() == "PRIORITY")
+            && !request.ordered
+            && turn % 100 < factor.and_then(|factor| factor.parse().ok()).unwrap_or(100)
     }
 
     fn gather_from(
@@ -178,7 +193,7 @@ impl State {
         note(&mut into.reply.start_offsets, source, queue_id, start);
         note(&mut into.reply.message_offsets, source, queue_id, listed.join(","));
         if request.ordered {
-            let deliveries = self.block(queue, request, &offsets);
+            let deliveries = self.block(queue, &request.attempt_id, request.invisible_time, &offsets);
             for (offset, count) in offsets.iter().zip(&deliveries).filter(|(_, count)| **count > 0) {
                 note(&mut into.reply.order_counts, source, format!("qo{queue_id}%{offset}"), count);
             }
@@ -210,7 +225,7 @@ impl State {
         }
     }
 
-    fn pop_position(&mut self, queue: &GroupQueue, from_first: bool) -> i64 {
+    pub(super) fn pop_position(&mut self, queue: &GroupQueue, from_first: bool) -> i64 {
         let GroupQueue { group, topic, queue_id } = queue;
         let range = self.store.range(topic, *queue_id);
         let reset = self.offsets.take_reset(group, topic, *queue_id);

@@ -87,6 +87,9 @@ impl State {
     }
 
     pub(super) fn ack(&mut self, request: Ack, _: &Serving) -> Answer {
+        if !request.lite_topic.is_empty() {
+            return self.ack_lite(request);
+        }
         let Ack { group, topic, queue_id, offset, checkpoint, .. } = request;
         let queue = GroupQueue { group, topic, queue_id };
         self.check_popped(&queue, offset, 1)?;
@@ -133,6 +136,9 @@ impl State {
         request: ChangeInvisibleTime,
         _: &Serving,
     ) -> Answer<InvisibleTimeReply> {
+        if !request.lite_topic.is_empty() {
+            return self.hide_lite(request);
+        }
         let ChangeInvisibleTime { group, topic, queue_id, offset, checkpoint, invisible_time, .. } = request;
         self.group(&group)?;
         let queue = GroupQueue { group, topic, queue_id };

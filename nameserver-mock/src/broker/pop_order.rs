@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use liftmq_remoting::protocol::code;
-use liftmq_remoting::protocol::command::Pop;
 
 use super::pop_leases::GroupQueue;
 use super::{Answer, State};
@@ -38,23 +37,25 @@ impl State {
     }
 
     /// Records a pop, and returns how often each of its messages was delivered before.
-    pub(super) fn block(&mut self, queue: GroupQueue, request: &Pop, offsets: &[i64]) -> Vec<i32> {
+    pub(super) fn block(
+        &mut self,
+        queue: GroupQueue,
+        attempt_id: &str,
+        invisible_time: i64,
+        offsets: &[i64],
+    ) -> Vec<i32> {
         let previous = self.ordered_pops.get(&queue);
         let deliveries_of = |offset: &i64| {
             let previous = previous?;
             let message = previous.messages.iter().find(|message| message.offset == *offset)?;
-            Some(
-                message
-                    .earlier_deliveries
-                    .saturating_add(i32::from(!previous.is_attempt(&request.attempt_id))),
-            )
+            Some(message.earlier_deliveries.saturating_add(i32::from(!previous.is_attempt(attempt_id))))
         };
         let deliveries: Vec<_> = offsets.iter().map(|offset| deliveries_of(offset).unwrap_or(0)).collect();
-        let hidden_until = Some(self.now.saturating_add(request.invisible_time));
+        let hidden_until = Some(self.now.saturating_add(invisible_time));
         let messages = (offsets.iter().zip(&deliveries))
             .map(|(&offset, &earlier_deliveries)| Popped { offset, earlier_deliveries, hidden_until })
             .collect();
-        let pop = OrderedPop { attempt_id: request.attempt_id.clone(), pop_time: self.now, messages };
+        let pop = OrderedPop { attempt_id: attempt_id.into(), pop_time: self.now, messages };
         self.ordered_pops.insert(queue, pop);
         deliveries
     }
@@ -89,6 +90,19 @@ impl OrderedPop {
     pub fn keep_below(&mut self, end: i64) -> bool {
         self.messages.retain(|message| message.offset < end);
         !self.messages.is_empty()
+    }
+
+    /// Whether any of its messages is unacknowledged.
+    pub fn is_open(&self) -> bool {
+        self.messages.iter().any(|message| message.hidden_until.is_some())
+    }
+
+    /// Hides all of the pop until then, and takes back one delivery of each message that came before.
+    pub fn suspend(&mut self, pop_time: i64, until: i64) {
+        for message in self.messages.iter_mut().filter(|_| self.pop_time == pop_time) {
+            message.earlier_deliveries = (message.earlier_deliveries - 1).max(0);
+            message.hidden_until = message.hidden_until.and(Some(until));
+        }
     }
 
     fn is_attempt(&self, attempt_id: &str) -> bool {

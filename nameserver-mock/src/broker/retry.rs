@@ -43,6 +43,11 @@ impl State {
             if request.origin_topic.is_empty() {
                 return Err(Refusal::system("a dead letter needs originTopic"));
             }
+            // Apache reports success, lists the dead letter in the lite topic, and so loses the next message there.
+            if draft.get(key::LITE_OFFSET) == Some("0") {
+                let remark = "the mock refuses to dead-letter a lite topic's first message, which damages that topic on Apache";
+                return Err(Refusal::new(code::MESSAGE_ILLEGAL, remark));
+            }
             self.redirect_to_dead_letters(&mut draft, &request.group)?;
             draft.set(key::DELAY_LEVEL, 0);
         } else {

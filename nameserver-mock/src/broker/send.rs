@@ -1,5 +1,6 @@
 //! Taking in messages, singly and in batches.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 use std::net::SocketAddr;
 
@@ -16,7 +17,6 @@ use crate::shared::CLUSTER_NAME;
 
 const MAX_BODY_SIZE: usize = 4 << 20;
 const REGION: &str = "DefaultRegion";
-const PRIORITY: &str = "_SYS_MSG_PRIORITY_";
 
 /// A message that is about to be stored, for the first time or again.
 pub(super) struct Draft {
@@ -155,13 +155,7 @@ impl State {
             let remark = format!("request queueId[{queue_id}] is illegal, topic[{topic}] has {known} queues");
             return Err(Refusal::new(code::INVALID_PARAMETER, remark));
         }
-        let priority =
-            properties::get(request.properties.as_bytes(), PRIORITY).and_then(|p| p.parse::<i32>().ok());
-        let queue_id = match priority {
-            Some(priority @ 0..) if request.batch != Some(true) => priority.min(writable - 1).max(0),
-            _ if *queue_id < 0 => self.pick(writable),
-            _ => *queue_id,
-        };
+        let queue_id = if *queue_id < 0 { self.pick(writable) } else { *queue_id };
         Ok(Draft {
             topic: topic.clone(),
             queue_id,
@@ -180,6 +174,21 @@ impl State {
     fn complete(&mut self, draft: &mut Draft, request: &SendMessage) -> Answer {
         if self.topic(&draft.topic)?.is_compacted() && !compaction::is_key(draft.get(key::KEYS)) {
             return Err(illegal("Required message key is missing"));
+        }
+        if let Some(priority @ 0..) =
+            draft.get(key::PRIORITY).and_then(|priority| priority.parse::<i32>().ok())
+        {
+            let has_other_type = [key::TRANSACTION, key::DELAY_LEVEL, key::ORDER_KEY]
+                .iter()
+                .any(|name| draft.get(name).is_some());
+            if has_other_type || schedule::has_timer(draft) {
+                draft.set(key::PRIORITY, "");
+            } else {
+                draft.queue_id = priority.min(self.topic(&draft.topic)?.write_queues - 1).max(0);
+            }
+        }
+        if let Some(lite_topic) = draft.get(key::LITE_TOPIC) {
+            draft.set(key::LITE_QUEUE, names::lite_queue(&draft.topic, lite_topic));
         }
         draft.set(key::POP_CHECKPOINT, "");
         draft.set(key::REGION, REGION);
@@ -203,10 +212,28 @@ impl State {
     }
 
     pub(super) fn put_now(&mut self, draft: &Draft) -> Answer<Placed> {
-        if draft.body.len() > MAX_BODY_SIZE || draft.properties.len() > properties::MAX_SIZE {
+        let is_lite =
+            |queue: &&str| queue.starts_with(names::LITE_QUEUE_PREFIX) && topics::is_ordinary(&draft.topic);
+        let lite_queue = draft.get(key::LITE_QUEUE).filter(is_lite);
+        let mut properties = Cow::from(&draft.properties);
+        if let Some(queue) = lite_queue {
+            properties::set(
+                properties.to_mut(),
+                key::LITE_OFFSET,
+                &self.store.range(queue, 0).end.to_string(),
+            );
+        }
+        if draft.body.len() > MAX_BODY_SIZE || properties.len() > properties::MAX_SIZE {
             return Err(too_large());
         }
-        Ok(self.append(draft, &[self.parts(draft)]))
+        let placed =
+            self.append(draft, &[RecordParts { properties: properties.as_bytes(), ..self.parts(draft) }]);
+        if let Some(queue) = lite_queue {
+            self.store.index_latest(queue);
+            self.raise_lite_event(queue, None, "");
+            self.wake_lite_pops();
+        }
+        Ok(placed)
     }
 
     /// Stores a copy that nobody waits for. If the broker's additions overfill its properties, it

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytes::Bytes;
 use liftmq_remoting::protocol::properties::{self, key};
-use liftmq_remoting::protocol::{Record, RecordParts, batch, java, sys_flag};
+use liftmq_remoting::protocol::{Record, RecordParts, batch, java, names, sys_flag};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::filter::Filter;
@@ -143,6 +143,12 @@ impl Store {
         log_offsets
     }
 
+    /// Lists the newest message in a lite topic's queue too.
+    pub fn index_latest(&mut self, lite_queue: &str) {
+        let queue = self.topics.entry(lite_queue.into()).or_default().entry(0).or_default();
+        queue.entries.extend(self.log.back().cloned());
+    }
+
     fn drop_oldest(&mut self, keep: usize) {
         while self.bytes > self.retention
             && self.log.len() > keep
@@ -150,15 +156,23 @@ impl Store {
         {
             self.bytes -= oldest.raw.len() + INDEX_BYTES;
             let record = oldest.record();
-            // Its topic may have been deleted, and even created again.
-            while let Some(queue) =
-                self.topics.get_mut(record.topic()).and_then(|t| t.get_mut(&record.queue_id()))
-                && queue.entries.front().is_some_and(|first| first.log_offset == oldest.log_offset)
-            {
-                queue.entries.pop_front();
-                queue.min += 1;
+            let lite = record.property(key::LITE_QUEUE).map(|queue| (queue, 0));
+            for (topic, queue_id) in lite.into_iter().chain([(record.topic(), record.queue_id())]) {
+                // Its topic may have been deleted, and even created again.
+                while let Some(queue) = self.topics.get_mut(topic).and_then(|t| t.get_mut(&queue_id))
+                    && queue.entries.front().is_some_and(|first| first.log_offset == oldest.log_offset)
+                {
+                    queue.entries.pop_front();
+                    queue.min += 1;
+                }
             }
         }
+    }
+
+    /// The names of the queues of a topic's lite topics, in no order.
+    pub fn lite_queues(&self, topic: &str) -> impl Iterator<Item = &String> {
+        let prefix = names::lite_queue(topic, "");
+        self.topics.keys().filter(move |name| name.starts_with(&prefix))
     }
 
     pub fn delete_topic(&mut self, topic: &str) {
@@ -176,9 +190,17 @@ impl Store {
     /// Drops the last `count` messages of each queue of the chosen topics. Later messages take their
     /// queue offsets, but not their places in the log.
     pub fn truncate(&mut self, is_chosen: impl Fn(&str) -> bool, count: usize) {
-        self.take_from_queues(is_chosen, |queue| {
-            queue.entries.split_off(queue.entries.len().saturating_sub(count))
-        });
+        let is_lite = |topic: &str| topic.starts_with(names::LITE_QUEUE_PREFIX);
+        self.take_from_queues(
+            |topic| is_chosen(topic) && !is_lite(topic),
+            |queue| queue.entries.split_off(queue.entries.len().saturating_sub(count)),
+        );
+        // A lite topic loses whatever its parent has lost.
+        let is_kept =
+            |entry: &Entry| self.log.binary_search_by_key(&entry.log_offset, |own| own.log_offset).is_ok();
+        for (_, queues) in self.topics.iter_mut().filter(|(topic, _)| is_lite(topic)) {
+            queues.values_mut().for_each(|queue| queue.entries.retain(is_kept));
+        }
     }
 
     fn take_from_queues(

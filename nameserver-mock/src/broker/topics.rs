@@ -47,6 +47,10 @@ impl TopicConfig {
         }
     }
 
+    pub fn message_type(&self) -> &str {
+        self.attributes.get("message.type").map_or("NORMAL", String::as_str)
+    }
+
     pub fn is_compacted(&self) -> bool {
         self.attributes.get("cleanup.policy").is_some_and(|policy| policy == "COMPACTION")
     }

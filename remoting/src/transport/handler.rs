@@ -119,6 +119,7 @@ handlers! {
         unlock_queues: UnlockQueues,
 
         pop: Pop,
+        pop_lite: PopLite,
         ack: Ack,
         batch_ack: BatchAck,
         change_invisible_time: ChangeInvisibleTime,

@@ -136,3 +136,28 @@ async fn a_broker_that_says_go_away_fails_no_send(cluster: &mut OwnCluster) {
     let receipts = send_all(&producer, numbered(&topic, 0..50)).await;
     assert!(receipts.iter().all(|receipt| receipt.queue().broker() == BROKER_A));
 }
+
+behaviour!([apache5] within 300: a_stock_broker_takes_lite_messages_and_never_delivers_them);
+
+/// Only its configuration shows that a broker cannot serve lite topics.
+async fn a_stock_broker_takes_lite_messages_and_never_delivers_them(setup: Setup) {
+    use liftmq_remoting::grpc::{ClientType, SyncLite};
+    use liftmq_remoting::protocol::command::GetBrokerConfig;
+    use liftmq_tests::grpc::*;
+
+    let cluster =
+        setup.apache_broker(["enableLmq=false", "enableMultiDispatch=false"]).proxies(1).start().await;
+    let (topic, client) =
+        (cluster.topic_of("LITE", 1).await, BareClient::connect(&cluster.grpc_address()).await);
+    let group = cluster.lite_group(&topic, &[]).await;
+    let _telemetry = client.announce(consumer_settings(ClientType::LitePushConsumer, &group, &topic)).await;
+    let lite_topics = vec!["chat".into()];
+    client
+        .ok(&SyncLite { topic: resource(&topic), group: resource(&group), lite_topics, ..Default::default() })
+        .await;
+    client.send([message(&topic, "hello", |own| own.lite_topic = Some("chat".into()))]).await;
+    cluster.await_stored(&topic, 1).await;
+    assert_eq!(client.receive(&poll(&group, &topic, BROKER_A, Duration::from_secs(60))).await, []);
+    let config = cluster.call(BROKER_A, &GetBrokerConfig {}).await.unwrap();
+    assert!(String::from_utf8_lossy(&config).lines().any(|line| line == "enableLmq=false"));
+}

@@ -43,6 +43,14 @@ wire! {
         records: Bytes = RawBody,
     }
 
+    /// A broker queues only so many lite topics for a client, and looks for the others' messages 10 to 20 s
+    /// later. This has it look now.
+    struct FindLiteBacklog = 200_079 => (); {
+        group: String = "group",
+        /// Empty for each client of the group.
+        client_id: String = "clientId",
+    }
+
     /// From a broker, oneway: another client of an exclusive group has taken the lite topic.
     struct LiteTopicTaken = 200_073 => (); {
         lite_topic: String = "liteTopic",
