@@ -182,6 +182,14 @@ impl MockCluster {
         }
     }
 
+    /// [`create_group`](Self::create_group), for a group to which a proxy gives each queue's messages in order.
+    #[cfg(feature = "grpc")]
+    #[track_caller]
+    pub fn create_fifo_group(&self, name: &str) {
+        self.create_group(name);
+        self.masters.iter().for_each(|master| master.broker.lock().make_fifo(name));
+    }
+
     /// The messages that consumers can read from a topic, by broker, queue and offset.
     pub fn messages(&self, topic: &str) -> Vec<StoredMessage> {
         self.masters.iter().flat_map(|broker| broker.messages(topic)).collect()

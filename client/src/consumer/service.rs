@@ -350,6 +350,10 @@ impl Member for Consumer {
         }
     }
 
+    fn uses_lite_topics(&self) -> bool {
+        self.group.lite.is_some()
+    }
+
     fn lite_topic_taken(&self, name: &str) {
         self.group.lite_topic_taken(name);
     }

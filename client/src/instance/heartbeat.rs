@@ -250,6 +250,12 @@ impl Heartbeats {
                 .is_some_and(|connection| connection.id() == beat.connection)
     }
 
+    fn lacks_lite_answer(&self, server: &Server) -> bool {
+        server.broker.has_lite_topics().is_none()
+            && server.broker.master().as_ref() == Some(&server.address)
+            && self.members.all().iter().any(|member| member.uses_lite_topics())
+    }
+
     fn next_beat(&self, server: &Server) -> Option<Instant> {
         let beat = (*server.last.lock())?;
         let is_master = server.broker.master().as_ref() == Some(&server.address);
@@ -259,7 +265,10 @@ impl Heartbeats {
             beat.retry_after
         } else if beat.generation != self.generation.load(Ordering::Relaxed) {
             Duration::ZERO
-        } else if !self.is_known_to(server, &beat) || (is_master && server.broker.is_unreachable()) {
+        } else if !self.is_known_to(server, &beat)
+            || (is_master && server.broker.is_unreachable())
+            || self.lacks_lite_answer(server)
+        {
             beat.retry_after
         } else if !server.denied.lock().is_empty() {
             (DENIED_RETRY + beat.retry_after).min(self.settings.heartbeat_interval)
@@ -295,6 +304,12 @@ impl Heartbeats {
                 }
                 None => self.suspect(&server.broker),
             }
+        }
+        if result.is_ok()
+            && self.lacks_lite_answer(server)
+            && let Ok(has_them) = self.wire.has_lite_topics(&server.broker).await
+        {
+            server.broker.note_lite_topics(has_them);
         }
         let was_forgotten = last.is_some_and(|beat| beat.failures > 0 || beat.connection != connection.id());
         if result.is_ok() && (was_forgotten || was_denied) {

@@ -90,6 +90,11 @@ pub(crate) trait Member: Send + Sync + 'static {
     #[cfg(feature = "grpc")]
     fn check_transaction(&self, _half: liftmq_remoting::protocol::Record, _proxy: &Arc<str>, _id: String) {}
 
+    /// Whether heartbeats are to find out which brokers have lite topics.
+    fn uses_lite_topics(&self) -> bool {
+        false
+    }
+
     /// Another member has taken a lite topic that only one may have.
     fn lite_topic_taken(&self, _name: &str) {}
 

@@ -35,7 +35,7 @@ use tokio::runtime::Handle;
 use trace_sender::TraceSender;
 pub(crate) use unregister::unregister;
 
-use crate::model::{Broker, Brokers, GroupSettings, Health, Queue, Received, Result, State};
+use crate::model::{Broker, Brokers, GroupPolicy, Health, Queue, Received, Result, State};
 use crate::observe::Tracer;
 use crate::settings::Settings;
 use crate::support::Tasks;
@@ -139,7 +139,7 @@ impl Instance {
 
     /// Over gRPC, the settings of the group that a starting consumer is in.
     #[cfg_attr(not(feature = "grpc"), allow(unused_variables))]
-    pub async fn group_settings(&self, consumer: ConsumerData) -> Result<Option<GroupSettings>> {
+    pub async fn group_policy(&self, consumer: ConsumerData) -> Result<Option<GroupPolicy>> {
         #[cfg(feature = "grpc")]
         if let Some(sessions) = &self.sessions {
             return sessions.greet(consumer).await.map(Some);

@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::member::Members;
 use super::routes::Routes;
-use crate::model::{Broker, Error, ErrorKind, Event, GroupSettings, Refusal, Result};
+use crate::model::{Broker, Error, ErrorKind, Event, GroupPolicy, Refusal, Result};
 use crate::settings::Settings;
 use crate::support::clock;
 use crate::wire::grpc::{Announcement, Grpc, Notice, Proxy, Standing, Telemetry};
@@ -33,7 +33,7 @@ pub(crate) struct Sessions {
     /// Absent before the member has started, and once it has left.
     wanted: watch::Sender<Option<Arc<Announcement>>>,
     /// The latest announcement that a proxy has answered.
-    answered: watch::Sender<Option<(Arc<Announcement>, Result<GroupSettings>)>>,
+    answered: watch::Sender<Option<(Arc<Announcement>, Result<GroupPolicy>)>>,
 }
 
 impl Sessions {
@@ -48,13 +48,13 @@ impl Sessions {
     }
 
     /// Tells the proxies of a consumer that is starting, and returns its group's settings.
-    pub async fn greet(&self, consumer: ConsumerData) -> Result<GroupSettings> {
+    pub async fn greet(&self, consumer: ConsumerData) -> Result<GroupPolicy> {
         self.wanted.send_replace(Some(Arc::new(Announcement::Consumer(consumer))));
         self.announce().await
     }
 
     /// Returns once a proxy knows the member as it is now.
-    pub async fn announce(&self) -> Result<GroupSettings> {
+    pub async fn announce(&self) -> Result<GroupPolicy> {
         self.follow_member();
         let (deadline, mut answers) = (clock::deadline(self.announce_timeout()), self.answered.subscribe());
         let proxy = self.grpc.proxies.pick(None, deadline).await?;
@@ -227,7 +227,7 @@ impl Sessions {
         Ok(())
     }
 
-    async fn await_settings(&self, proxy: &Proxy, telemetry: &mut Telemetry) -> Result<GroupSettings> {
+    async fn await_settings(&self, proxy: &Proxy, telemetry: &mut Telemetry) -> Result<GroupPolicy> {
         // On a congested connection it may take longer, but not without end.
         let give_up_at = clock::deadline(self.announce_timeout().saturating_mul(4));
         while Instant::now() < give_up_at {

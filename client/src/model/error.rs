@@ -2,7 +2,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::refusal::Refusal;
-use crate::model::Outcome;
+use crate::model::{Broker, Outcome};
 
 /// Any error of the application's own.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
@@ -88,6 +88,11 @@ impl Error {
     pub(crate) fn needs_remoting(what: impl fmt::Display) -> Self {
         let remedy = "give a name server's address, or a proxy's remoting port, in place of grpc://";
         Self::new(ErrorKind::Unsupported, format!("{what} works only over remoting, not over gRPC; {remedy}"))
+    }
+
+    pub(crate) fn no_lite_topics(broker: &Broker) -> Self {
+        let needs = "they need RocketMQ 5.5, with `enableLmq=true` and `enableMultiDispatch=true`";
+        Self::new(ErrorKind::Unsupported, format!("broker {} has no lite topics; {needs}", broker.name))
     }
 
     /// A server's answer with this response code.

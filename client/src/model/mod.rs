@@ -24,7 +24,7 @@ pub(crate) use hook::{Hooks, Observation};
 pub use receive::allocator::{self, Allocator, Average};
 pub use receive::filter::Filter;
 pub(crate) use receive::filter::{Subscription, describe_subscription};
-pub(crate) use receive::group_settings::GroupSettings;
+pub(crate) use receive::group_policy::GroupPolicy;
 pub(crate) use receive::handler::{Classifier, Handler, Handlers, Verdicts, hash_key};
 pub use receive::lag::Lag;
 pub(crate) use receive::lag::queue_lag;

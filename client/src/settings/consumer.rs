@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Settings, positive};
 use crate::model::{
-    Allocator, Average, Classifier, Error, ErrorKind, Filter, GroupSettings, Handlers, Listener, Received,
+    Allocator, Average, Classifier, Error, ErrorKind, Filter, GroupPolicy, Handlers, Listener, Received,
     Reject, Result, RetryPolicy, StartFrom, Subscription, check_lite_topic, hash_key,
 };
 
@@ -126,7 +126,7 @@ impl ConsumerOptions {
     }
 
     /// Over gRPC, order and the limit of retries are the group's, and the proxy enforces both.
-    pub fn follow(&mut self, group: GroupSettings) -> Result<()> {
+    pub fn follow(&mut self, group: GroupPolicy) -> Result<()> {
         let refuse = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
         let name = &self.group;
         if self.orderly && !group.is_fifo && self.lite.is_none() {

@@ -27,6 +27,8 @@ pub(crate) struct PopRequest {
     pub is_ordered: bool,
     /// Pops from the client's lite topics within the topic.
     pub is_lite: bool,
+    /// First has the broker look through all of those for messages. A proxy cannot ask for that.
+    pub searches_lite_topics: bool,
 }
 
 #[derive(Default)]

@@ -101,6 +101,11 @@ impl State {
         if self.groups.contains_key(name) { Ok(()) } else { self.set_group(name, DEFAULT) }
     }
 
+    #[cfg(feature = "grpc")]
+    pub fn make_fifo(&mut self, name: &str) {
+        self.groups.get_mut(name).into_iter().for_each(|group| group.orderly = true);
+    }
+
     fn set_group(&mut self, name: &str, group: Group) -> Answer {
         if !(1..=names::MAX_GROUP_LEN).contains(&name.len()) || names::illegal_character(name).is_some() {
             let limit = names::MAX_GROUP_LEN;

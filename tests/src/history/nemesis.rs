@@ -113,7 +113,7 @@ impl Nemesis<'_> {
                     if !matches!(fault, Fault::Silence(_)) {
                         self.cluster.restart(label).await;
                     }
-                    self.front(label).expect("there is a proxy").resume();
+                    self.front(label).into_iter().for_each(|front| front.resume());
                 }
                 Fault::KillMaster | Fault::PauseMaster | Fault::LoseQuorum => {
                     for label in std::mem::take(&mut self.struck) {

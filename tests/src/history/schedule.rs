@@ -12,6 +12,7 @@ use crate::{BROKER_A, BROKER_B};
 
 pub const BROKERS: [&str; 2] = [BROKER_A, BROKER_B];
 pub const NAME_SERVERS: [&str; 2] = ["namesrv-0", "namesrv-1"];
+pub const PROXIES: [&str; 2] = ["proxy-0", "proxy-1"];
 pub const CONSUMERS: usize = 2;
 
 /// Servers are named by their labels, and consumers by their index.
@@ -140,6 +141,25 @@ pub(crate) fn request_fault(dice: &mut StdRng, longest_delay_millis: u64) -> Req
         RequestFault::split_reply(),
     ];
     pick(dice, &faults).times(pick(dice, &[1, 3, 10, usize::MAX]))
+}
+
+/// Each fault of a gRPC cluster's, one at a time and in a seeded order. They last up to `longest`.
+pub fn for_proxies(seed: u64, longest: Duration) -> Vec<Round> {
+    let dice = &mut StdRng::seed_from_u64(seed);
+    let mut rounds = vec![
+        vec![Fault::Kill(PROXIES[0])],
+        vec![Fault::Pause(PROXIES[1])],
+        PROXIES.map(Fault::Pause).into(),
+        PROXIES.map(Fault::Kill).into(),
+        vec![Fault::Kill(pick(dice, &BROKERS))],
+        vec![Fault::Pause(pick(dice, &BROKERS))],
+    ];
+    let of_consumers = [Fault::KillConsumer, Fault::PauseConsumer, Fault::StopConsumer];
+    rounds.extend(of_consumers.map(|fault| vec![fault(dice.random_range(0..CONSUMERS))]));
+    rounds.shuffle(dice);
+    let round =
+        |faults| Round { faults, hold: longest.mul_f64(dice.random_range(0.1..1.0)), rest: longest / 2 };
+    rounds.into_iter().map(round).collect()
 }
 
 /// Each fault of a replicated broker, `times` over. The old master always returns, as a replica.

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::nemesis::Nemesis;
 use super::node::Launcher;
-use super::schedule::{self, BROKERS, CONSUMERS, NAME_SERVERS, Round};
+use super::schedule::{self, BROKERS, CONSUMERS, NAME_SERVERS, PROXIES, Round};
 use super::workload::{self, Style, Workload};
 use super::{History, Outage, Program, Violation, now};
 use crate::{BROKER_A, Cluster, OwnCluster, PATIENCE, Replication, Setup, eventually};
@@ -24,6 +24,8 @@ pub struct Trial {
     pub has_replicas: bool,
     /// Apache only: one broker that elects its master, in place of two that have none to elect.
     pub replication: Option<Replication>,
+    /// The nodes speak gRPC, to two proxies.
+    pub is_grpc: bool,
     pub least_sends: usize,
     /// Added to every connection of the nodes.
     pub round_trip: Duration,
@@ -54,6 +56,7 @@ impl Trial {
             queues_per_broker: 2,
             has_replicas,
             replication: None,
+            is_grpc: false,
             least_sends: 0,
             round_trip: Duration::ZERO,
             patience: PATIENCE,
@@ -79,6 +82,7 @@ impl Trial {
             queues_per_broker: 4,
             has_replicas: false,
             replication: None,
+            is_grpc: false,
             least_sends: 0,
             round_trip: Duration::ZERO,
             patience: 2 * PATIENCE,
@@ -92,6 +96,12 @@ impl Trial {
         Self { rounds, workload: Workload { rate, ..short.workload }, least_sends, ..short }
     }
 
+    /// The same load over gRPC, with faults of proxies, brokers and consumers that last up to `longest`.
+    pub fn over_grpc(self, seed: u64, longest: Duration) -> Self {
+        let workload = Workload { style: Style::Pop, ..self.workload };
+        Self { is_grpc: true, rounds: schedule::for_proxies(seed, longest), workload, ..self }
+    }
+
     /// A killed master, a paused one and a lost quorum, `times` over.
     pub fn elections(program: Program, replication: Replication, times: usize) -> Self {
         let short = Self::short(program, 0);
@@ -102,28 +112,50 @@ impl Trial {
     pub async fn run(self, setup: Setup) -> History {
         let mut cluster = self.start_cluster(setup).await;
         let brokers = if self.replication.is_some() { &[BROKER_A][..] } else { &BROKERS };
-        let topics =
-            [cluster.topic(self.queues_per_broker).await, cluster.topic(self.queues_per_broker).await];
-        for group in &topics {
-            cluster.put_group(group).await;
+        let queues = self.queues_per_broker;
+        let mut topics = Vec::new();
+        if self.is_grpc {
+            for message_type in ["NORMAL", "FIFO", "TRANSACTION"] {
+                topics.push(cluster.topic_of(message_type, queues).await);
+            }
+        } else {
+            topics.extend([cluster.topic(queues).await, cluster.topic(queues).await]);
+        }
+        for group in &topics[..2] {
+            // A message that is received as a fault strikes spends a retry.
+            cluster
+                .put_group_with(group, |config| {
+                    if self.is_grpc {
+                        (config.consume_message_orderly, config.retry_max_times) =
+                            (Some(*group == topics[1]), Some(1000));
+                    }
+                })
+                .await;
             // Java would find it only at its next route refresh.
             cluster.put_topic(&names::retry_topic(group), brokers, 1).await;
         }
         if self.replication.is_some() {
-            let retry_topics = topics.each_ref().map(|group| names::retry_topic(group));
+            let retry_topics = Vec::from_iter(topics.iter().map(|group| names::retry_topic(group)));
             cluster.await_replicas(&[topics.clone(), retry_topics].concat()).await;
             cluster.await_caught_up(&topics[0]).await;
         }
         // The proxy has a port for each id, which would hide that the master's address changes.
-        let is_direct =
-            (cluster.target().is_mock() || self.replication.is_some()) && self.round_trip.is_zero();
+        let is_direct = (cluster.target().is_mock() || self.replication.is_some() || self.is_grpc)
+            && self.round_trip.is_zero();
         let proxy = if is_direct { None } else { Some(cluster.interpose_for_load().await) };
         proxy.iter().for_each(|proxy| proxy.add_round_trip(self.round_trip));
-        let name_server =
-            proxy.as_ref().map_or_else(|| cluster.name_server().to_owned(), |proxy| proxy.address());
-        let [plain_topic, ordered_topic] = topics.clone();
-        let workload = Workload { name_server, plain_topic, ordered_topic, ..self.workload };
-        let history = History::new(Duration::from_millis(workload.send_timeout_ms), workload.keys as u32);
+        let name_server = match &proxy {
+            _ if self.is_grpc => PROXIES.map(|label| cluster.proxy_address(label)).join(";"),
+            Some(proxy) => proxy.address(),
+            None => cluster.name_server().to_owned(),
+        };
+        let (plain_topic, ordered_topic) = (topics[0].clone(), topics[1].clone());
+        let transaction_topic = topics.get(2).unwrap_or(&plain_topic).clone();
+        let workload =
+            Workload { name_server, plain_topic, ordered_topic, transaction_topic, ..self.workload };
+        let mut history = History::new(Duration::from_millis(workload.send_timeout_ms), workload.keys as u32);
+        // A proxy moves keys by its own view of the route, which the producer may never see.
+        history.is_rerouted = self.is_grpc;
         let launcher = Launcher { program: self.program, workload, history: Arc::new(Mutex::new(history)) };
         let history = &*launcher.history;
 
@@ -186,6 +218,7 @@ impl Trial {
         let [b, c, d] = rand::random::<[u8; 3]>();
         let address = Ipv4Addr::new(127, b.clamp(1, 254), c, d);
         let setup = setup.name_servers(NAME_SERVERS.len()).brokers(BROKERS.len());
+        let setup = setup.proxies(if self.is_grpc { PROXIES.len() } else { 0 });
         let setup = setup.mock(|mock| {
             let mock = mock.bind(address.into()).replicas(self.has_replicas).auto_create_topics(false);
             mock.lock_expiry(lock_expiry).delay_levels([Duration::from_millis(100); 18])

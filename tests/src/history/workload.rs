@@ -14,6 +14,8 @@ pub struct Workload {
     pub name_server: String,
     pub plain_topic: String,
     pub ordered_topic: String,
+    /// The plain topic, except over gRPC, where a topic takes one type of message.
+    pub transaction_topic: String,
     /// Messages a second.
     pub rate: u64,
     pub keys: u64,
@@ -53,6 +55,9 @@ pub enum Task {
 }
 
 impl Workload {
+    pub fn is_grpc(&self) -> bool {
+        self.name_server.starts_with("grpc:")
+    }
     pub fn task(&self, number: u64) -> Task {
         if number.is_multiple_of(self.transaction_every) {
             let turn = number / self.transaction_every;

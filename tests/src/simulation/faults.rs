@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use liftmq_nameserver_mock::{Fault as RequestFault, RequestKind};
+use liftmq_remoting::grpc::status;
 use rand::Rng;
 use rand::rngs::StdRng;
 
@@ -13,6 +14,7 @@ use crate::history::schedule::{pick, request_fault};
 pub(super) enum Server {
     Broker(usize),
     NameServer(usize),
+    Proxy(usize),
 }
 
 /// The producer, or one of the consumers' processes.
@@ -50,6 +52,8 @@ pub(super) enum Fault {
     ForgottenRoutes(usize),
     KillMember(usize),
     StopMember(usize),
+    /// The proxy asks its clients for new connections.
+    Reconnect(usize),
     /// Nothing is sent.
     Idle,
 }
@@ -72,7 +76,7 @@ pub(super) enum Casualty {
 }
 
 pub(super) fn schedule(plan: &mut Plan, dice: &mut StdRng) {
-    if plan.style != Style::Broadcast && dice.random_bool(0.15) {
+    if plan.style != Style::Broadcast && !plan.is_grpc() && dice.random_bool(0.15) {
         let broker = Server::Broker(dice.random_range(0..plan.brokers));
         let fault = Fault::Requests(broker, request_fault(dice, 12_000).on(RequestKind::CommitOffset));
         plan.start_fault =
@@ -84,7 +88,7 @@ pub(super) fn schedule(plan: &mut Plan, dice: &mut StdRng) {
         let (hold, rest) = (span(dice, 100, longest), span(dice, 10, 3_000));
         let faults = match dice.random_range(0..24) {
             0 | 1 => vec![Fault::Recreate(pick(dice, &[0, 30, 300]))],
-            2 if !plan.style.is_pop() => vec![Fault::ExpireBacklog(dice.random_range(0..plan.brokers))],
+            2 if !plan.is_leased() => vec![Fault::ExpireBacklog(dice.random_range(0..plan.brokers))],
             3 => {
                 let lost = pick(dice, &[0, 1, 20]);
                 (0..plan.brokers).map(|broker| Fault::Election(broker, lost)).collect()
@@ -98,7 +102,12 @@ pub(super) fn schedule(plan: &mut Plan, dice: &mut StdRng) {
         plan.rounds.push(Round { faults, hold: span(dice, 1_000, 8_000), rest: Duration::ZERO });
     }
     let server = server(plan, dice);
-    let can_spare = plan.brokers > 1 || matches!(server, Server::NameServer(_));
+    let can_spare = match server {
+        // A proxy chooses the broker, so no send can be steered clear of a dead one.
+        Server::Broker(_) => plan.brokers > 1 && !plan.is_grpc(),
+        Server::NameServer(_) => true,
+        Server::Proxy(_) => plan.proxies > 1,
+    };
     plan.casualty = match dice.random_range(0..50) {
         0 => {
             plan.rounds.push(Round { faults: vec![Fault::Idle], hold: 660 * SECOND, rest: Duration::ZERO });
@@ -111,10 +120,30 @@ pub(super) fn schedule(plan: &mut Plan, dice: &mut StdRng) {
 }
 
 fn server(plan: &Plan, dice: &mut StdRng) -> Server {
+    if plan.is_grpc() && dice.random_bool(0.6) {
+        return Server::Proxy(dice.random_range(0..plan.proxies));
+    }
     match dice.random_bool(0.75) {
         true => Server::Broker(dice.random_range(0..plan.brokers)),
         false => Server::NameServer(dice.random_range(0..2)),
     }
+}
+
+/// Like [`request_fault`], with a proxy's status codes.
+fn call_fault(dice: &mut StdRng) -> RequestFault {
+    let refusals =
+        [status::TOO_MANY_REQUESTS, status::INTERNAL_SERVER_ERROR, status::FORBIDDEN, status::UNKNOWN_CLIENT];
+    let faults = [
+        RequestFault::error(pick(dice, &refusals), "injected"),
+        RequestFault::reply_code(status::PROXY_TIMEOUT),
+        RequestFault::latency(span(dice, 10, 12_000)),
+        RequestFault::late_reply(span(dice, 10, 12_000)),
+        RequestFault::lose_request(),
+        RequestFault::lose_reply(),
+        RequestFault::disconnect(),
+        RequestFault::cut_reply(),
+    ];
+    pick(dice, &faults).times(pick(dice, &[1, 3, 10, usize::MAX]))
 }
 
 fn fault(plan: &Plan, dice: &mut StdRng) -> Fault {
@@ -122,6 +151,20 @@ fn fault(plan: &Plan, dice: &mut StdRng) -> Fault {
     let (server, broker) = (server(plan, dice), dice.random_range(0..plan.brokers));
     let (name_server, member) = (dice.random_range(0..2), dice.random_range(0..plan.members));
     let client = pick(dice, &[None, Some(Client::Producer), Some(Client::Member(member))]);
+    if let Server::Proxy(proxy) = server {
+        let kinds =
+            [Send, Send, Pop, Pop, Ack, ChangeInvisibleTime, Route, Heartbeat, Telemetry, EndTransaction];
+        return match dice.random_range(0..16) {
+            0..3 => Fault::Kill(server),
+            3..5 => Fault::Freeze(server),
+            5 => Fault::Disconnect(server),
+            6..8 => Fault::Partition(client, dice.random_bool(0.7).then_some(server)),
+            8..10 => Fault::HalfOpen(client, server),
+            10 => Fault::Reconnect(proxy),
+            11 => Fault::Requests(server, call_fault(dice)),
+            _ => Fault::Requests(server, call_fault(dice).on(pick(dice, &kinds))),
+        };
+    }
     match dice.random_range(0..34) {
         0..4 => Fault::Kill(server),
         4..7 => Fault::Freeze(server),

@@ -154,6 +154,8 @@ impl Journal {
     pub fn delivered(&mut self, member: impl Display, message: &Received, is_handled: bool) {
         let (queue, now) = (message.queue(), Instant::now());
         self.backlog(queue).last_delivery = Some(now);
+        // A receipt over gRPC names no queue, so there the whole topic has one backlog.
+        self.backlogs.entry(Queue::new(queue.topic(), "", 0)).and_modify(|all| all.last_delivery = Some(now));
         if message.body() == OLD.as_bytes() {
             self.old_deliveries += 1;
             return;

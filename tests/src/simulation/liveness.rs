@@ -37,7 +37,7 @@ fn resume_times(world: &World, left: &Aftermath) -> (Instant, Instant) {
     if left.has_lost_notices {
         deliveries += settings.rebalance_interval;
     }
-    if plan.style.is_pop() {
+    if plan.is_leased() {
         // A message whose reply was lost stays hidden, and when orderly so does its queue.
         deliveries += settings.invisible_time;
     }

@@ -87,7 +87,9 @@ impl Load {
     pub fn burst(&mut self, broker: usize, count: u64) {
         let queue = Queue::new(PLAIN, self.world.cluster.brokers()[broker].name(), 0);
         let sends: Vec<_> = (0..count).map(|_| self.begin(Kind::Plain, false)).collect();
-        let messages = Vec::from_iter(sends.iter().map(|send| message(PLAIN, send).queue(queue.clone())));
+        let place =
+            |message: Message| if self.world.plan.is_grpc() { message } else { message.queue(queue.clone()) };
+        let messages = Vec::from_iter(sends.iter().map(|send| place(message(PLAIN, send))));
         let (producer, journal) = (self.producer.clone(), self.world.journal.clone());
         tokio::spawn(async move {
             let results = producer.send_batch(messages).await;
@@ -113,6 +115,15 @@ impl Load {
         let (producer, journal) = (self.producer.clone(), self.world.journal.clone());
         let (way, choice) = (self.dice.random_range(0..40), self.dice.random_range(0..self.queues.len()));
         let (way, queue) = (if is_uniform { u32::MAX } else { way }, self.queues[choice].clone());
+        let is_grpc = self.world.plan.is_grpc();
+        let way = match self.world.plan.plain_type {
+            _ if !is_grpc => way,
+            "TRANSACTION" => 0,
+            "DELAY" => 2,
+            // These need remoting, or a topic of another type.
+            _ if matches!(way, 0..=2 | 4..=7) => u32::MAX,
+            _ => way,
+        };
         let (commits, is_abandoned) = (self.dice.random_bool(0.5), self.dice.random_bool(0.2));
         let mut send = self.begin(Kind::Plain, way != 5 || self.is_live(&queue));
         let (message, timeout) = (message(PLAIN, &send), self.world.plan.settings().timeout);
@@ -137,7 +148,7 @@ impl Load {
                     return;
                 }
                 2 => {
-                    let later = if commits {
+                    let later = if commits && !is_grpc {
                         message.delay_level(1)
                     } else {
                         message.deliver_after(Duration::from_secs(2))

@@ -111,8 +111,9 @@ macro_rules! reading {
         let builder = $consumer::builder(topic)
             .client(client)
             .subscribe(topic, "*")
-            .start_from(*world.start_from.lock())
             .on_event(move |event| journal.lock().event(format_args!("member {host}"), &event));
+        let builder =
+            if world.plan.is_grpc() { builder } else { builder.start_from(*world.start_from.lock()) };
         world
             .plan
             .settings
@@ -193,6 +194,8 @@ impl Process {
         }
         let builder =
             plan.settings.into_iter().fold(owning_queues!(PushConsumer, self, topic), |builder, settings| {
+                let tuning = serde_json::json!({ "invisible_time": format!("{}ms", settings.invisible_time.as_millis()) });
+                let builder = builder.tuning(&serde_json::from_value(tuning).expect("it is a setting"));
                 builder.concurrency(settings.concurrency).lock_lease(settings.lock_lease)
             });
         let (builder, handler) = (builder.handler(self.handler()), self.handler());

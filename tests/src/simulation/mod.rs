@@ -69,14 +69,19 @@ struct World {
 
 impl World {
     fn create_topics(&self) {
-        TOPICS.iter().for_each(|topic| self.cluster.create_topic(topic, self.plan.queues_per_broker));
+        let (cluster, queues) = (&self.cluster, self.plan.queues_per_broker);
+        if !self.plan.is_grpc() {
+            return TOPICS.iter().for_each(|topic| cluster.create_topic(topic, queues));
+        }
+        cluster.create_topic_of(self.plan.plain_type, PLAIN, queues);
+        cluster.create_topic_of("FIFO", ORDERED, queues);
+        cluster.create_fifo_group(ORDERED);
     }
 
     fn client(&self, host: Host) -> Client {
-        let mut builder = Client::builder()
-            .name_server(self.cluster.name_server())
-            .client_name("host")
-            .resolver(Arc::new(host));
+        let address =
+            if self.plan.is_grpc() { self.cluster.grpc_address() } else { self.cluster.name_server() };
+        let mut builder = Client::builder().name_server(address).client_name("host").resolver(Arc::new(host));
         if let Some(settings) = self.plan.settings {
             builder = builder
                 .request_timeout(settings.request_timeout)
@@ -109,7 +114,8 @@ pub fn run(seed: u64, options: Options) -> Report {
 async fn simulate(seed: u64, options: Options) -> Report {
     let (plan, began) = (Plan::new(seed), Instant::now());
     let cluster = MockCluster::builder().in_memory(true).name_servers(2).brokers(plan.brokers);
-    let cluster = cluster.replicas(plan.has_replicas).auto_create_topics(false).start().await;
+    let cluster =
+        cluster.proxies(plan.proxies).replicas(plan.has_replicas).auto_create_topics(false).start().await;
     let world = Arc::new(World {
         cluster: cluster.expect("the cluster starts"),
         network: Network::attach(plan.round_trip, plan.bytes_per_second),
@@ -119,6 +125,8 @@ async fn simulate(seed: u64, options: Options) -> Report {
         plan,
     });
     world.create_topics();
+    // A proxy moves keys by its own view of the route, which the producer may never see.
+    world.journal.lock().history.is_rerouted = world.plan.is_grpc();
     let producer = load::start_producer(&world).await;
     let mut nemesis = Nemesis::new(world.clone(), Load::new(world.clone(), producer.clone(), seed));
     start_members(&world, &mut nemesis).await;

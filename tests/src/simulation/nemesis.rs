@@ -80,6 +80,7 @@ impl Nemesis {
         match server {
             Server::Broker(index) => MockServer::clone(&self.world.cluster.brokers()[index]),
             Server::NameServer(index) => MockServer::clone(&self.world.cluster.name_servers()[index]),
+            Server::Proxy(index) => MockServer::clone(&self.world.cluster.proxies()[index]),
         }
     }
 
@@ -158,13 +159,14 @@ impl Nemesis {
                     self.leaving.push(member.stop());
                 }
             }
+            Fault::Reconnect(index) => cluster.proxies()[index].ask_to_reconnect(),
             Fault::Move(_) | Fault::Idle => {}
         }
     }
 
     fn expire(&self, broker: &MockBroker) {
         // A POP consumer has no position, and a broadcast one keeps none beyond its life.
-        let keeps_position = !self.world.plan.style.is_pop() && self.world.plan.style != Style::Broadcast;
+        let keeps_position = !self.world.plan.is_leased() && self.world.plan.style != Style::Broadcast;
         self.destroying(keeps_position, || broker.expire_messages());
     }
 

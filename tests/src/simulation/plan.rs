@@ -11,8 +11,15 @@ use crate::history::schedule::pick;
 
 pub(super) const SECOND: Duration = Duration::from_secs(1);
 
+/// The seeds from here on run over gRPC.
+const FIRST_GRPC_SEED: u64 = 1_000_000;
+
 #[derive(Clone, Debug)]
 pub struct Plan {
+    /// With any, the clients speak gRPC.
+    pub(super) proxies: usize,
+    /// Over gRPC, the one type of message that the plain topic takes.
+    pub(super) plain_type: &'static str,
     pub(super) brokers: usize,
     pub(super) has_replicas: bool,
     pub(super) queues_per_broker: u32,
@@ -147,10 +154,17 @@ impl Plan {
         let dice = &mut StdRng::seed_from_u64(seed);
         let round_trip =
             Duration::from_millis(if dice.random_bool(0.1) { 0 } else { dice.random_range(0..=300) });
-        let settings = dice.random_bool(0.5).then(|| Settings::random(dice, round_trip));
+        let mut settings = dice.random_bool(0.5).then(|| Settings::random(dice, round_trip));
+        let is_grpc = seed >= FIRST_GRPC_SEED;
+        if let Some(settings) = settings.as_mut().filter(|_| is_grpc) {
+            settings.compression = pick(dice, &[Compression::None, Compression::Zlib]);
+            settings.invisible_time = settings.invisible_time.max(10 * SECOND);
+        }
         let pull = Style::Pull { commits_each: dice.random_bool(0.3) };
         let styles = [Style::Push, Style::Push, Style::Push, Style::Batches, Style::Broadcast, pull, pull];
-        let style = if dice.random_bool(0.2) {
+        let style = if is_grpc {
+            pick(dice, &[Style::Push, Style::Batches, Style::PopHandler, Style::PopReceive])
+        } else if dice.random_bool(0.2) {
             pick(dice, &[Style::PopHandler, Style::PopReceive])
         } else {
             pick(dice, &styles)
@@ -159,11 +173,13 @@ impl Plan {
         let rate = 2.0 * 200_f64.powf(dice.random::<f64>().powi(6));
         // A queue takes one batch of ordered messages a round trip, and an ordered POP one message.
         let batch = match settings.unwrap_or(Settings::DEFAULTS) {
-            settings if settings.batching && !style.is_pop() => settings.max_batch_messages,
+            settings if settings.batching && !style.is_pop() && !is_grpc => settings.max_batch_messages,
             _ => 1,
         };
         let least_gap = rate * round_trip.as_secs_f64() * 4.0 / batch as f64;
         let mut plan = Self {
+            proxies: if is_grpc { pick(dice, &[1, 2]) } else { 0 },
+            plain_type: ["NORMAL", "NORMAL", "TRANSACTION", "NORMAL", "DELAY"][(seed % 5) as usize],
             brokers: pick(dice, &[1, 2, 2, 2, 3]),
             has_replicas: dice.random_bool(0.4),
             queues_per_broker: pick(dice, &[1, 1, 2, 3]),
@@ -184,6 +200,15 @@ impl Plan {
         };
         faults::schedule(&mut plan, dice);
         plan
+    }
+
+    pub(super) fn is_grpc(&self) -> bool {
+        self.proxies > 0
+    }
+
+    /// Whether messages are popped, so that no member has a position.
+    pub(super) fn is_leased(&self) -> bool {
+        self.style.is_pop() || self.is_grpc()
     }
 
     pub(super) fn settings(&self) -> Settings {

@@ -5,6 +5,7 @@ mod addresses;
 mod consumer;
 mod elections;
 mod five;
+mod grpc;
 mod harness;
 mod history;
 mod producer;

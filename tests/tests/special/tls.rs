@@ -118,7 +118,7 @@ async fn servers_that_enforce_tls(setup: Setup) {
 async fn a_proxy_that_enforces_tls_and_acl(setup: Setup) {
     let files = Certificates::issue().await;
     let mut cluster = with_acl(setup).start().await;
-    cluster.put_topic(OPEN, &[BROKER_A], 1).await;
+    cluster.put_topic_with(OPEN, &[BROKER_A], 1, |put| put.attributes = "+message.type=NORMAL".into()).await;
     let closed = cluster.topic(1).await;
     add_reader(&cluster).await;
     let mut settings = files.server_flags("broker");
@@ -166,6 +166,29 @@ async fn a_proxy_that_enforces_tls_and_acl(setup: Setup) {
     }
     let error = producer.send(Message::new(&closed, "x")).await.unwrap_err();
     assert_eq!((error.kind(), error.outcome()), (ErrorKind::PermissionDenied, Outcome::NotStored), "{error}");
+    let address = cluster.proxy_address("proxy").replace("grpc:", "grpcs:");
+    let reading = |topic: &str, user| {
+        let builder = consuming::grpc_push(&group, &address).tls(tls.clone()).credentials(credentials(user));
+        builder.subscribe(topic, "*")
+    };
+    let inbox = Inbox::start(reading(OPEN, READER)).await;
+    let over_grpc =
+        |tls: &Tls, user| patient(&group, &address).tls(tls.clone()).credentials(credentials(user));
+    let producer = started(over_grpc(&tls, READER)).await;
+    send_all(&producer, numbered(OPEN, 0..50).chain([Message::new(OPEN, "retried").tag("flaky")])).await;
+    assert_eq!(inbox.await_sorted(52).await[50..], ["retried", "retried"]);
+    for (tls, user, topic, kind) in [
+        (&tls, READER, &*closed, ErrorKind::PermissionDenied),
+        (&tls, (READER.0, "wrong-secret"), OPEN, ErrorKind::Authentication),
+        (&tls, ("nobody", READER.1), OPEN, ErrorKind::Authentication),
+    ] {
+        let error = started(over_grpc(tls, user)).await.send(Message::new(topic, "x")).await.unwrap_err();
+        assert_eq!((error.kind(), error.outcome()), (kind, Outcome::NotStored), "{error}");
+        let consumer = reading(topic, user).handler(|_| async { Ok(()) }).build().unwrap();
+        assert_eq!(consumer.start().await.unwrap_err().kind(), kind, "{user:?}");
+    }
+    let error = over_grpc(&anonymous, READER).topic(OPEN).build().unwrap().start().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoNameServer, "{error}");
     assert!(cluster.stored(&closed).await.is_empty());
 }
 

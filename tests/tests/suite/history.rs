@@ -14,6 +14,12 @@ use rand::seq::IteratorRandom;
 behaviour!([mock] within 240: seeded_faults_break_no_promise, damage_to_a_history_is_found, a_lying_broker_is_found);
 behaviour!([mock] within 240: a_client_that_blocks_its_runtime_is_not_excused);
 
+behaviour!([mock] within 240: faults_over_grpc_break_no_promise);
+
+async fn faults_over_grpc_break_no_promise(setup: Setup) {
+    trial(0).over_grpc(0, Duration::from_millis(900)).run(setup).await.assert_sound();
+}
+
 fn trial(seed: u64) -> Trial {
     Trial::on_mock(Program::Liftmq(env!("CARGO_BIN_EXE_reliability").into()), seed)
 }

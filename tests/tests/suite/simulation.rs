@@ -3,6 +3,13 @@
 use liftmq_tests::simulation::{Options, run};
 
 #[test]
+fn a_seed_replays_exactly_over_grpc_too() {
+    let [first, again] = [1_000_003; 2].map(|seed| run(seed, Options::default()));
+    assert!(first.sends > 0 && first.problems.is_empty(), "{first:?}");
+    assert_eq!(first, again);
+}
+
+#[test]
 fn a_seed_replays_exactly_and_another_does_not() {
     let [first, other, again] = [3, 4, 3].map(|seed| run(seed, Options::default()));
     assert!(first.sends > 0 && first.problems.is_empty(), "{first:?}");

@@ -25,6 +25,8 @@ const FAREWELL: Duration = Duration::from_secs(1);
 pub(crate) struct LiteTopics {
     /// The wire name of the topic that they are in.
     pub topic: String,
+    /// Over gRPC, the group's limit. A proxy refuses a larger set.
+    pub quota: Option<usize>,
     names: Mutex<BTreeSet<String>>,
     /// Held for each request, so that an older set cannot overtake a change.
     turn: tokio::sync::Mutex<()>,
@@ -83,6 +85,12 @@ impl Group {
                 return Err(Error::invalid(format!(
                     "a consumer can read at most {MAX_LITE_TOPICS} lite topics"
                 )));
+            }
+            if let Some(quota) = lite.quota.filter(|quota| all.len() + names.len() > *quota) {
+                let text = format!(
+                    "a member may read {quota} lite topics; raise the group's `lite.sub.client.quota`"
+                );
+                return Err(Error::invalid(text));
             }
             all.extend(names.iter().cloned());
         }

@@ -78,7 +78,8 @@ impl Group {
             config,
             reporter,
         };
-        if let Some(settings) = group.instance.group_settings(group.describe()).await? {
+        if let Some(settings) = group.instance.group_policy(group.describe()).await? {
+            group.lite.iter_mut().for_each(|lite| lite.quota = settings.lite_quota);
             Arc::make_mut(&mut group.config).options.follow(settings)?;
         }
         Ok(group)
@@ -293,11 +294,10 @@ impl Group {
         match &self.instance.wire {
             Wire::Remoting(_) => self.dead_letter(message, reject).await,
             #[cfg(feature = "grpc")]
-            Wire::Grpc(grpc) => {
-                let stored =
-                    grpc.dead_letter(self.name(), handle, message.reconsume_times().saturating_add(1));
-                stored.await.map(|()| self.report_dead_letter(message, reject))
-            }
+            Wire::Grpc(grpc) => grpc
+                .dead_letter(self.name(), message, handle)
+                .await
+                .map(|()| self.report_dead_letter(message, reject)),
         }
     }
 

@@ -84,6 +84,8 @@ pub(crate) struct Broker {
     is_behind_proxy: bool,
     location: Mutex<Location>,
     version: AtomicI32,
+    /// With the epoch in which that was found out.
+    has_lite_topics: Mutex<Option<(bool, u32)>>,
     /// Cleared by any answer, usually to a heartbeat, so that no message is spent on finding out.
     unreachable: AtomicBool,
     lacks_master: AtomicBool,
@@ -162,6 +164,17 @@ impl Broker {
     /// Whether a search by time finds the first message since then. Older brokers find the nearest.
     pub fn searches_exactly(&self) -> Option<bool> {
         self.is_at_least(version::V5_2_0)
+    }
+
+    /// Unknown until it has been asked, which is done only for members that use them.
+    pub fn has_lite_topics(&self) -> Option<bool> {
+        let known = self.has_lite_topics.lock().filter(|(_, epoch)| *epoch == self.epoch());
+        // Behind a proxy, it cannot be asked.
+        known.map(|(has_them, _)| has_them).or(self.is_behind_proxy.then_some(true))
+    }
+
+    pub fn note_lite_topics(&self, has_them: bool) {
+        *self.has_lite_topics.lock() = Some((has_them, self.epoch()));
     }
 
     pub fn is_at_least(&self, release: i32) -> Option<bool> {

@@ -2,7 +2,7 @@
 
 pub mod allocator;
 pub(super) mod filter;
-pub(super) mod group_settings;
+pub(super) mod group_policy;
 pub(super) mod handler;
 pub(super) mod lag;
 pub(super) mod page;

@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use liftmq_remoting::protocol::compression::Codec;
 use tokio::time::Instant;
 
 use super::service::Producer;
-use crate::model::{Delivery, Entry, Error, ErrorKind, Message, SendError};
+use crate::model::{Delivery, Entry, Error, ErrorKind, Kind, Message, SendError};
 use crate::producer::outbox::{Admission, Choice, NotAccepted, Outbox, Topic, Unplaced, select_queue};
 use crate::support::{MutexGuard, clock};
 
@@ -178,6 +179,9 @@ impl Producer {
             && let Some(what) = message.remoting_only()
         {
             return Err(Error::needs_remoting(what));
+        }
+        if message.kind() == Kind::Lite && !self.has_sent_to_lite_topic.swap(true, Ordering::Relaxed) {
+            self.instance.heartbeats.membership_changed();
         }
         let timeout = self.config.options.timeout_of(message);
         let timeout = waited.map_or(timeout, |waited| timeout.saturating_sub(waited));

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -40,6 +40,7 @@ pub(crate) struct Producer {
     pub pending_callbacks: AtomicUsize,
     /// The reply topics of the clusters that requests have gone to.
     pub reply_topics: Mutex<BTreeSet<String>>,
+    pub has_sent_to_lite_topic: AtomicBool,
     /// Cancelled once the last send has ended.
     pub ended: CancellationToken,
     pub observer: Arc<SendObserver>,
@@ -74,6 +75,7 @@ impl Producer {
             callbacks,
             pending_callbacks: AtomicUsize::new(0),
             reply_topics: Mutex::default(),
+            has_sent_to_lite_topic: AtomicBool::new(false),
             ended: CancellationToken::new(),
             observer,
             checks,
@@ -203,6 +205,10 @@ impl Member for Producer {
             }));
         }
         brokers
+    }
+
+    fn uses_lite_topics(&self) -> bool {
+        self.has_sent_to_lite_topic.load(Ordering::Relaxed)
     }
 
     fn handler(&self) -> Option<&dyn Handler> {

@@ -269,6 +269,8 @@ impl<R> InFlight<R> {
             Fault::WrongPlace | Fault::Unavailable => Some(FollowUp::RefreshRoute),
             // A master that has lost an election says that it is busy.
             Fault::Busy | Fault::Erred if broker.has_replicas() => Some(FollowUp::RefreshRoute),
+            // That is how a lost broker shows behind a proxy, and its keys may be about to move.
+            Fault::Busy | Fault::Erred if broker.is_behind_proxy() => Some(FollowUp::RefreshRoute),
             _ => None,
         }
     }

@@ -42,32 +42,36 @@ enum Fitness {
     Good,
     /// Slow or failing of late, and so a last resort.
     Poor,
-    /// It is unreachable or, for a message that needs a recent one, of unknown version. The next heartbeat settles either.
+    /// It is unreachable or not yet known to have this kind of message. The next heartbeat settles either.
     Unknown,
-    TooOld,
+    Unable,
 }
 
-/// The first release that has this kind of message, and what to say to an older one, which would store it as
-/// a plain one.
-fn needed_release(batch: &Batch) -> Option<(i32, &'static str)> {
+/// Whether the broker has the batch's kind of message. One that has not would store it as a plain one.
+fn is_able(broker: &Broker, batch: &Batch) -> Option<bool> {
     match batch.entries[0].message.kind() {
-        Kind::Timed => Some((
-            version::V5_0_0,
-            "the broker is older than 5.0 and would deliver a timed message at once; use `delay_level`",
-        )),
-        Kind::Priority => Some((version::V5_4_0, "the broker is older than 5.4, and has no priorities")),
-        Kind::Lite => Some((version::V5_5_0, "the broker is older than 5.5, and has no lite topics")),
-        _ => None,
+        Kind::Timed => broker.is_v5(),
+        Kind::Priority => broker.is_at_least(version::V5_4_0),
+        Kind::Lite => broker.has_lite_topics(),
+        _ => Some(true),
     }
 }
 
+/// `chosen` is the batch's queue, which a lite message always has.
+fn why_unable(batch: &Batch, chosen: Option<&Queue>) -> Error {
+    let text = match (batch.entries[0].message.kind(), chosen) {
+        (Kind::Lite, Some(queue)) => return Error::no_lite_topics(queue.host()),
+        (Kind::Priority, _) => "the broker is older than 5.4, and has no priorities",
+        _ => "the broker is older than 5.0 and would deliver a timed message at once; use `delay_level`",
+    };
+    Error::new(ErrorKind::Unsupported, text)
+}
+
 fn fitness(broker: &Broker, batch: &Batch, now: Instant) -> Fitness {
-    if let Some((release, _)) = needed_release(batch) {
-        match broker.is_at_least(release) {
-            Some(true) => {}
-            Some(false) => return Fitness::TooOld,
-            None => return Fitness::Unknown,
-        }
+    match is_able(broker, batch) {
+        Some(true) => {}
+        Some(false) => return Fitness::Unable,
+        None => return Fitness::Unknown,
     }
     if broker.is_unreachable() {
         Fitness::Unknown
@@ -112,10 +116,7 @@ pub(crate) fn plan(
     match (best, batch.history.not_before.filter(|time| *time > now)) {
         (Fitness::Unknown, _) => return Plan::Wait(Some(now + RECHECK)),
         (Fitness::Poor, Some(time)) => return Plan::Wait(Some(time)),
-        (Fitness::TooOld, _) => {
-            let (_, text) = needed_release(batch).expect("only then can a broker be too old");
-            return Plan::Fail(Error::new(ErrorKind::Unsupported, text));
-        }
+        (Fitness::Unable, _) => return Plan::Fail(why_unable(batch, chosen)),
         _ => {}
     }
 

@@ -9,17 +9,22 @@ use liftmq_remoting::grpc::{
     MessageQueue, Receive, Time,
 };
 use liftmq_remoting::protocol::command::{SubscriptionData, expression_type};
+use liftmq_remoting::protocol::names;
 use liftmq_remoting::protocol::pop::{Checkpoint, ORDERED, Source};
+use liftmq_remoting::protocol::properties::{self, key};
 use tokio::time::Instant;
 
-use super::convert::to_record;
+use super::convert::{to_message, to_record};
 use super::{Grpc, random_id, status, time};
-use crate::model::{Broker, Error, ErrorKind, Queue, Refusal, Result, unless};
+use crate::model::{Broker, Error, ErrorKind, Queue, Received, Refusal, Result, unless};
 use crate::support::clock;
 use crate::wire::{LiteAction, LiteSync, MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 
 /// A proxy's shortest long poll, by default, and the second by which a broker may overrun it.
 const LEAST_POLL_TIME: Duration = Duration::from_secs(5 + 1);
+
+/// When a message comes again whose dead letter could not be stored.
+const UNCOPIED_WAIT_MILLIS: i64 = 5_000;
 
 #[derive(Clone, Default)]
 pub(in crate::wire) struct ReceiptHandle {
@@ -127,7 +132,8 @@ impl Grpc {
             invisible_time: Some(Time::from_millis(millis)),
             message_id,
             lite_topic,
-            suspend: None,
+            // A proxy that counted enough returns would make a dead letter of it by itself.
+            suspend: starts_lite_topic(handle).then_some(true),
         };
         let reply = self.call(&handle.queue.host().name, &request).await?;
         // There is none for an ordered message that has been acknowledged meanwhile.
@@ -151,10 +157,13 @@ impl Grpc {
     }
 
     /// The proxy then acknowledges the message, but does not wait for that or say if it fails.
-    pub async fn dead_letter(&self, group: &str, handle: &PopHandle, attempt: u32) -> Result<()> {
+    pub async fn dead_letter(&self, group: &str, message: &Received, handle: &PopHandle) -> Result<()> {
+        if starts_lite_topic(handle) {
+            return Box::pin(self.dead_letter_by_copy(group, message, handle)).await;
+        }
         let (ReceiptHandle { text, message_id }, lite_topic) =
             (handle.receipt.clone(), handle.lite_topic.clone());
-        let attempt = attempt.try_into().unwrap_or(i32::MAX);
+        let attempt = message.reconsume_times().saturating_add(1).try_into().unwrap_or(i32::MAX);
         let request = DeadLetter {
             group: self.resource(group),
             topic: self.resource(handle.queue.wire_topic()),
@@ -166,6 +175,29 @@ impl Grpc {
         };
         self.call(&handle.queue.host().name, &request).await.map(drop)
     }
+
+    async fn dead_letter_by_copy(&self, group: &str, message: &Received, handle: &PopHandle) -> Result<()> {
+        let (record, topic) = (message.record(), names::dead_letter_topic(group));
+        let mut encoded = String::from_utf8_lossy(record.properties()).into_owned();
+        let is_carried = |name: &str| [key::TAG, key::KEYS, key::UNIQUE_ID].contains(&name);
+        properties::retain(&mut encoded, |name| is_carried(name) || !properties::is_system(name));
+        let (body, born) = (message.body_bytes(), record.born_timestamp());
+        let copy = to_message(self.resource(&topic), encoded.as_bytes(), body, born);
+        let sent = self.call(&handle.queue.host().name, &grpc::SendMessage { messages: vec![copy] }).await;
+        if sent.is_err() {
+            // Left to expire, it would be counted. The failure of the copy is the one to report.
+            let _ = self.hide_for(group, &mut handle.clone(), UNCOPIED_WAIT_MILLIS).await;
+        }
+        let explain =
+            |error: Error| error.context(format_args!("a lite topic's first message needs topic {topic}"));
+        sent.map(drop).map_err(explain)
+    }
+}
+
+/// When a 5.5 broker makes a dead letter of a lite topic's first message, it writes that over the lite
+/// topic's second message, which is then lost.
+fn starts_lite_topic(handle: &PopHandle) -> bool {
+    handle.lite_topic.is_some() && handle.checkpoint.offset == 0
 }
 
 /// Also returns whether the broker popped it in order, if its handle says.

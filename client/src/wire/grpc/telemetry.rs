@@ -15,7 +15,7 @@ use super::channel::Stream;
 use super::convert::to_record;
 use super::receive::filter;
 use super::{Grpc, Proxy, status, time};
-use crate::model::{Error, ErrorKind, GroupSettings, Result, RetryPolicy};
+use crate::model::{Error, ErrorKind, GroupPolicy, Result, RetryPolicy};
 
 /// In `UserAgent`.
 const RUST: i32 = 5;
@@ -43,7 +43,7 @@ impl Announcement {
 /// What a proxy says on the stream.
 pub(crate) enum Notice {
     /// The answer to an announcement.
-    Settings(GroupSettings),
+    Settings(GroupPolicy),
     /// A half message, and the id of its transaction.
     CheckTransaction(Record, String),
     Reconnect,
@@ -156,7 +156,7 @@ impl Telemetry {
                 status::check(&self.proxy, command.status.as_ref())?;
             }
             if let Some(settings) = &command.settings {
-                return Ok(Notice::Settings(group_settings(settings)));
+                return Ok(Notice::Settings(group_policy(settings)));
             } else if command.reconnect.is_some() {
                 return Ok(Notice::Reconnect);
             } else if let Some(lost) = command.unsubscribe_lite {
@@ -180,7 +180,7 @@ impl Telemetry {
     }
 }
 
-fn group_settings(settings: &Settings) -> GroupSettings {
+fn group_policy(settings: &Settings) -> GroupPolicy {
     let policy = settings.backoff_policy.clone().unwrap_or_default();
     let duration = |time: &Time| Duration::from_millis(time.millis().max(0) as u64);
     let retry_policy = if let Some(steps) = policy.customized.filter(|steps| !steps.next.is_empty()) {
@@ -200,9 +200,12 @@ fn group_settings(settings: &Settings) -> GroupSettings {
             })
         })
     };
-    GroupSettings {
-        is_fifo: settings.subscription.as_ref().and_then(|subscription| subscription.fifo) == Some(true),
+    let subscription = settings.subscription.as_ref();
+    GroupPolicy {
+        is_fifo: subscription.and_then(|subscription| subscription.fifo) == Some(true),
         max_retries: u32::try_from(policy.max_attempts).ok().and_then(|attempts| attempts.checked_sub(1)),
         retry_policy,
+        lite_quota: subscription
+            .and_then(|subscription| subscription.lite_subscription_quota?.try_into().ok()),
     }
 }

@@ -1,6 +1,8 @@
 //! Lite topics' requests.
 
-use liftmq_remoting::protocol::command::{LiteChange, LiteChanges, PopLite, SyncLiteTopics, lite_action};
+use liftmq_remoting::protocol::command::{
+    FindLiteBacklog, GetBrokerConfig, LiteChange, LiteChanges, PopLite, SyncLiteTopics, lite_action,
+};
 use liftmq_remoting::protocol::pop::{Checkpoint, lite_leases};
 use liftmq_remoting::protocol::properties::key;
 use liftmq_remoting::protocol::{Record, RecordParts, version};
@@ -10,15 +12,28 @@ use crate::model::{Broker, Error, ErrorKind, Queue, Refusal, Result, unless};
 use crate::support::clock;
 use crate::wire::{LiteAction, LiteSync, MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 
+/// Without both, a broker takes lite messages and subscriptions, and delivers nothing.
+const NEEDED_SETTINGS: [&str; 2] = ["enableLmq=true", "enableMultiDispatch=true"];
+
 fn require_lite(broker: &Broker) -> Result<()> {
-    if broker.is_at_least(version::V5_5_0) != Some(false) {
-        return Ok(());
-    }
-    let text = format!("lite topics need RocketMQ 5.5, and broker {} is older", broker.name);
-    Err(Error::new(ErrorKind::Unsupported, text))
+    if broker.has_lite_topics() != Some(false) { Ok(()) } else { Err(Error::no_lite_topics(broker)) }
 }
 
 impl Remoting {
+    /// A broker that keeps its settings from us is taken to have them.
+    pub async fn has_lite_topics(&self, broker: &Broker) -> Result<bool> {
+        if broker.is_at_least(version::V5_5_0) == Some(false) {
+            return Ok(false);
+        }
+        match self.call_master(broker, &GetBrokerConfig {}).await {
+            Ok(config) => {
+                let config = String::from_utf8_lossy(&config);
+                Ok(NEEDED_SETTINGS.iter().all(|setting| config.lines().any(|line| line == *setting)))
+            }
+            Err(error) if error.refusal().is_some_and(|refusal| !refusal.is_transient()) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
     pub(in crate::wire) async fn sync_lite(&self, broker: &Broker, sync: &LiteSync<'_>) -> Result<()> {
         require_lite(broker)?;
         let action = match sync.action {
@@ -46,6 +61,12 @@ impl Remoting {
     ) -> Result<PopPage> {
         let broker = pop.queue.host();
         require_lite(broker)?;
+        if pop.searches_lite_topics {
+            // If this is refused, the broker still searches by itself, some seconds later.
+            let _ = self
+                .call_master(broker, &FindLiteBacklog { group: group.into(), client_id: client_id.into() })
+                .await;
+        }
         let request = PopLite {
             client_id: client_id.into(),
             group: group.into(),

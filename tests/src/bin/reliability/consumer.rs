@@ -24,16 +24,20 @@ fn handle(workload: &Workload, message: &Received) -> Ready<Result<(), Reject>> 
 }
 
 macro_rules! reading {
-    ($consumer:ident, $topic:expr, $workload:expr) => {
-        connected!($consumer::builder($topic), $workload)
+    ($consumer:ident, $topic:expr, $workload:expr) => {{
+        let builder = connected!($consumer::builder($topic), $workload)
             .on_event(|event| match event {
                 liftmq::Event::MessageFailed { .. } => {}
                 event => note(event),
             })
             .subscribe($topic, "*")
-            .start_from(StartFrom::First)
-            .retry_delay(Duration::from_millis(10))
-    };
+            .retry_delay(Duration::from_millis(10));
+        match ($workload.is_grpc(), $topic == $workload.plain_topic.as_str()) {
+            (true, true) => builder.subscribe(&$workload.transaction_topic, "*"),
+            (true, false) => builder,
+            (false, _) => builder.start_from(StartFrom::First),
+        }
+    }};
 }
 
 /// The same for a consumer that commits: at its default interval, unless the workload is hurried.
@@ -51,7 +55,17 @@ pub async fn run() -> bool {
     let push = |topic: &str| committing!(PushConsumer, topic, workload).handler(handler);
     let orderly =
         || push(&workload.ordered_topic).orderly().lock_lease(Duration::from_millis(workload.lock_lease_ms));
-    let pop = |topic: &str| reading!(PopConsumer, topic, workload).invisible_time(2 * HURRY).handler(handler);
+    // Over gRPC a receive can be held for half a second, which counts towards the invisible time.
+    let invisible_time = HURRY
+        * if !workload.is_hurried {
+            12
+        } else if workload.is_grpc() {
+            4
+        } else {
+            2
+        };
+    let pop =
+        |topic: &str| reading!(PopConsumer, topic, workload).invisible_time(invisible_time).handler(handler);
     let serve = async {
         println!("ready");
         while input.recv().await.is_some() {}

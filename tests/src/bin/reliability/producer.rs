@@ -49,6 +49,7 @@ fn builder(workload: &Workload, decisions: Decisions) -> liftmq::ProducerBuilder
     connected!(DefaultProducer::builder(&workload.plain_topic), workload)
         .topic(&workload.plain_topic)
         .topic(&workload.ordered_topic)
+        .topic(&workload.transaction_topic)
         .timeout(Duration::from_millis(workload.send_timeout_ms))
         .retry_unknown(!workload.forbids_duplicates)
         .transaction_checker(move |message: Received| {
@@ -73,7 +74,7 @@ async fn send(producer: &DefaultProducer, workload: &Workload, decisions: &Decis
         Task::Ordered { key } => (message(&workload.ordered_topic).order_key(key), key.to_string()),
         Task::Transaction { commits, is_abandoned } => {
             let (producer, decisions, message) =
-                (producer.clone(), decisions.clone(), message(&workload.plain_topic));
+                (producer.clone(), decisions.clone(), message(&workload.transaction_topic));
             tokio::spawn(async move {
                 let began = now();
                 let begun = producer.begin(message).await;

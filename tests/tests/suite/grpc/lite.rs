@@ -1,9 +1,7 @@
 //! Lite topics, on both wires.
 
-use liftmq::{PushConsumer, PushConsumerBuilder};
-use serde_json::json;
-
 use super::*;
+use liftmq::{PushConsumer, PushConsumerBuilder};
 
 /// Declares tests from `async fn name(cluster: Cluster, address: &str)`.
 macro_rules! on_both_wires {
@@ -32,6 +30,10 @@ on_both_wires!(
     what_is_received_and_not_acknowledged_comes_again,
     a_group_that_is_not_bound_to_the_topic_is_told_so,
 );
+behaviour!([mock, apache5]
+    a_backlog_in_more_lite_topics_than_a_broker_keeps_ready_is_found,
+    without_a_dead_letter_topic_a_first_message_stays_and_nothing_is_lost,
+);
 behaviour!([apache4] an_old_broker_has_no_lite_topics);
 
 const NONE: [&str; 0] = [];
@@ -39,10 +41,7 @@ const NONE: [&str; 0] = [];
 /// `attributes` are the group's, beyond its binding to the topic.
 pub async fn lite_stage(cluster: &Cluster, attributes: &[(&str, &str)]) -> Stage {
     let stage = stage_of(cluster, "LITE").await;
-    let mut all = json!({ "+lite.bind.topic": stage.topic });
-    attributes.iter().for_each(|(name, value)| all[format!("+{name}")] = json!(value));
-    cluster.put_group_with(&stage.group, |config| drop(config.others.insert("attributes".into(), all))).await;
-    stage
+    Stage { group: cluster.lite_group(&stage.topic, attributes).await, ..stage }
 }
 
 fn reader(stage: &Stage, address: &str, names: &[&str]) -> PushConsumerBuilder {
@@ -88,18 +87,54 @@ async fn lite_topics_come_and_go_and_each_keeps_its_order(cluster: Cluster, addr
 
 async fn a_failing_lite_topic_holds_only_itself_until_its_dead_letter(cluster: Cluster, address: &str) {
     let stage = lite_stage(&cluster, &[]).await;
-    let builder = reader(&stage, address, &["a", "b"]).max_retries(2).retry_delay(A_WHILE);
-    let _consumer = builder.handler(stage.seen.failing("a1", u32::MAX)).started().await;
-    send(&stage, address, ["a1", "a2", "b1"]).await;
-    assert_eq!(stage.seen.await_texts(5).await.last().unwrap(), "a2");
-    assert_eq!(of(&stage.seen, "a"), ["a1", "a1", "a1", "a2"]);
-    let letters = cluster.await_stored(&format!("%DLQ%{}", stage.group), 1).await;
-    assert_eq!(letters[0].text(), "a1");
-    stays("the dead letter does not come", A_WHILE, async || stage.seen.count() == 5).await;
+    let letters = format!("%DLQ%{}", stage.group);
+    cluster.put_topic(&letters, &[BROKER_A, BROKER_B], 1).await;
+    let builder = reader(&stage, address, &["a", "b"]).max_retries(1).retry_delay(A_WHILE);
+    let fails = |message: Received| {
+        std::future::ready(if matches!(message.body(), b"a0" | b"a2") {
+            Err(Reject::retry())
+        } else {
+            Ok(())
+        })
+    };
+    let _consumer = builder.handler(stage.seen.then(fails)).started().await;
+    // A lite topic's first message takes another way to the dead letters than the rest.
+    send(&stage, address, ["a0", "b0"]).await;
+    cluster.await_stored(&letters, 1).await;
+    send(&stage, address, ["a1", "a2", "a3"]).await;
+    assert_eq!(stage.seen.await_texts(7).await.last().unwrap(), "a3");
+    assert_eq!(of(&stage.seen, "a"), ["a0", "a0", "a1", "a2", "a2", "a3"]);
+    let mut found = Vec::from_iter(cluster.await_stored(&letters, 2).await.iter().map(Stored::text));
+    found.sort();
+    assert_eq!(found, ["a0", "a2"]);
+    stays("no dead letter comes", A_WHILE, async || stage.seen.count() == 7).await;
+}
+
+async fn without_a_dead_letter_topic_a_first_message_stays_and_nothing_is_lost(cluster: Cluster) {
+    let (stage, address) = (lite_stage(&cluster, &[]).await, &cluster.grpc_address());
+    let builder = reader(&stage, address, &["a"]).max_retries(0);
+    let _consumer = builder.handler(stage.seen.failing("a0", u32::MAX)).started().await;
+    send(&stage, address, ["a0"]).await;
+    let letters = format!("%DLQ%{}", stage.group);
+    stage.await_report(&format!("needs topic {letters}")).await;
+    send(&stage, address, ["a1"]).await;
+    cluster.put_topic(&letters, &[BROKER_A], 1).await;
+    stage.seen.await_body("a1").await;
+    assert_eq!(cluster.await_stored(&letters, 1).await[0].text(), "a0");
+}
+
+/// By itself, the broker would take 10 s or more for each 100.
+async fn a_backlog_in_more_lite_topics_than_a_broker_keeps_ready_is_found(cluster: Cluster) {
+    let (stage, names) =
+        (lite_stage(&cluster, &[]).await, || (0..1200).map(|number| format!("user-{number}-x")));
+    send(&stage, cluster.name_server(), names()).await;
+    let _consumer =
+        reader(&stage, cluster.name_server(), &NONE).subscribe_lite(&stage.topic, names()).started().await;
+    stage.seen.await_distinct(1200).await;
 }
 
 async fn one_consumer_reads_ten_thousand(cluster: Cluster, address: &str) {
-    let stage = lite_stage(&cluster, &[]).await;
+    let stage = lite_stage(&cluster, &[("lite.sub.client.quota", "10000")]).await;
     let consumer = reader(&stage, address, &NONE).started().await;
     let name = |number| format!("user-{number}-x");
     consumer.subscribe_lite((0..10_000).map(name)).await.unwrap();
@@ -108,6 +143,8 @@ async fn one_consumer_reads_ten_thousand(cluster: Cluster, address: &str) {
     stage.seen.await_distinct(200).await;
     let error = consumer.subscribe_lite((10_000..50_001).map(name)).await.unwrap_err();
     assert_mentions(&error, &["at most 50000"]);
+    let beyond_quota = consumer.subscribe_lite(["one-more"]).await;
+    assert_eq!(beyond_quota.is_err(), address.starts_with("grpc"), "only a proxy has a quota");
     consumer.shutdown().await.unwrap();
 }
 
@@ -143,7 +180,7 @@ async fn a_group_that_is_not_bound_to_the_topic_is_told_so(cluster: Cluster, add
     let stage = stage_of(&cluster, "LITE").await;
     // The start waits only a second for the refusal. One that comes later is reported.
     match reader(&stage, address, &["a"]).try_started().await {
-        Err(error) => assert_mentions(&error, &["bind topic not match"]),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidInput, "{error}"),
         Ok(_consumer) => stage.await_report("bind topic not match").await,
     }
 }

@@ -28,6 +28,12 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 /// can fill them.
 const QUICK_CALL: Duration = Duration::from_millis(1);
 
+/// A broker keeps only 100 lite topics ready for a client, by default. After this many messages with no
+/// break, there may be more that it has passed over.
+const LONG_LITE_RUN: usize = 64;
+/// It is then asked to search this many times, this far apart. It does not while its list is still long.
+const LITE_SEARCHES: (u8, Duration) = (3, Duration::from_millis(200));
+
 /// A wire topic and a broker's index.
 pub(super) type SourceId = (SmolStr, usize);
 
@@ -76,6 +82,9 @@ struct Source {
     error: Option<Error>,
     /// Whether a pop has ended since the subscription was made.
     has_answered: bool,
+    /// The messages in the latest run of full pops.
+    run: usize,
+    lite_searches_left: u8,
 }
 
 pub(super) struct Lane {
@@ -143,7 +152,10 @@ impl Source {
             failures => clock::backoff(FIRST_BACKOFF, LONGEST_BACKOFF, failures),
         };
         let poll = PollId(source_of(&queue), target);
+        let searches = options.lite.is_some() && self.lite_searches_left > 0;
+        let hold = if searches { hold.min(LITE_SEARCHES.1) } else { hold };
         let request = PopRequest {
+            searches_lite_topics: searches && self.run == 0,
             subscription: self.subscription.clone(),
             queue,
             is_for_all_queues: target.is_none(),
@@ -208,7 +220,19 @@ impl Polls {
             let source = self.sources.entry(source_of(queue)).or_insert_with(|| {
                 let (listed, lanes, pollers, weight, ending, error, has_answered) = Default::default();
                 let subscription = subscription.clone();
-                Source { subscription, listed, lanes, pollers, weight, ending, error, has_answered }
+                let (run, lite_searches_left) = (0, 0);
+                Source {
+                    subscription,
+                    listed,
+                    lanes,
+                    pollers,
+                    weight,
+                    ending,
+                    error,
+                    has_answered,
+                    run,
+                    lite_searches_left,
+                }
             });
             source.has_answered &= Arc::ptr_eq(&source.subscription, subscription);
             source.subscription = subscription.clone();
@@ -357,6 +381,13 @@ impl Polls {
         match page {
             Ok(PopPage { records, has_backlog, flaw }) => {
                 source.lanes.values().take(1).for_each(|lane| deliverer.count_pull(lane.id, took, now));
+                if Some(records.len()) >= poller.asked {
+                    source.run += records.len();
+                } else if std::mem::take(&mut source.run) >= LONG_LITE_RUN {
+                    source.lite_searches_left = LITE_SEARCHES.0;
+                } else {
+                    source.lite_searches_left = source.lite_searches_left.saturating_sub(1);
+                }
                 // A broker that does not hold an empty pop must not be asked again at once.
                 let consecutive_failures = u32::from(records.is_empty() && took < FIRST_BACKOFF);
                 (*poller, source.error) = (

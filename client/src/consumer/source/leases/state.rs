@@ -201,7 +201,8 @@ impl LeaseState {
         now: Instant,
     ) {
         let Some(lease) = self.leases.get_mut(&number).filter(|lease| lease.ending.is_none()) else { return };
-        if lease.handle.is_retry() || lease.was_packed {
+        // A broker that copied a lite topic's first message itself would lose that lite topic's second.
+        if lease.handle.is_retry() || lease.was_packed || self.config.options.lite.is_some() {
             item.extra_mut().needs_copy = true;
         }
         let weight = size_of::<Lease>()
