@@ -8,6 +8,9 @@ use super::{Delivery, History, Kind, Outcome, Sent};
 /// How late a result may be seen, on top of twice the longest time that the machine gave it no CPU.
 const DEADLINE_SLACK: Duration = Duration::from_millis(500);
 
+/// How long after a change of route its event may be heard.
+const EVENT_DELAY_MICROS: u64 = DEADLINE_SLACK.as_micros() as u64;
+
 /// A broken promise. Each names messages by their numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Violation {
@@ -112,13 +115,20 @@ impl History {
             if let (Some(sent), Some(handled)) = (fate.sent, fate.first_handled)
                 && let Kind::Ordered { key } = sent.kind
                 && sent.must_arrive()
-                && let Some(before) =
-                    previous.insert((key, self.is_rerouted.then_some(handled.queue)), handled)
+                && let Some((earlier, before)) =
+                    previous.insert((key, (self.is_rerouted || self.is_grpc).then_some(handled.queue)), (sent, handled))
                 && handled.at < before.at
+                && !self.straddle_a_move(&earlier, &sent)
             {
                 found.push(Violation::Reordered { earlier: before.number, later: sent.number });
             }
         }
+    }
+
+    /// A proxy may put into one queue two sends that the producer has queued apart, as their key had moved.
+    fn straddle_a_move(&self, earlier: &Sent, later: &Sent) -> bool {
+        let is_between = |at: &u64| (earlier.began..later.began + EVENT_DELAY_MICROS).contains(at);
+        self.is_grpc && later.began < earlier.ended && self.reroutes.iter().any(is_between)
     }
 
     /// The kinds of send, each key being one, of which none was stored since the last fault.

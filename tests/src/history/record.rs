@@ -90,6 +90,10 @@ pub struct History {
     pub outages: Vec<Outage>,
     pub elections: Vec<Election>,
     pub is_rerouted: bool,
+    /// When the producer saw its keys move, if it said.
+    pub reroutes: Vec<u64>,
+    /// A proxy moves keys by its own view of the route, which the producer may never see.
+    pub is_grpc: bool,
     pub longest_stall: Duration,
     /// The latest, to explain a failure.
     pub notes: VecDeque<String>,
@@ -130,7 +134,10 @@ impl History {
                 self.deliveries.push(Delivery { number, queue, is_handled, at });
             }
             "issued" => self.issued = Some(word()?.parse().ok()?),
-            "rerouted" => self.is_rerouted = true,
+            "rerouted" => {
+                self.is_rerouted = true;
+                self.reroutes.extend(word().and_then(|at| at.parse::<u64>().ok()));
+            }
             "stalled" => {
                 self.longest_stall = self.longest_stall.max(Duration::from_micros(word()?.parse().ok()?));
             }

@@ -154,8 +154,7 @@ impl Trial {
         let workload =
             Workload { name_server, plain_topic, ordered_topic, transaction_topic, ..self.workload };
         let mut history = History::new(Duration::from_millis(workload.send_timeout_ms), workload.keys as u32);
-        // A proxy moves keys by its own view of the route, which the producer may never see.
-        history.is_rerouted = self.is_grpc;
+        history.is_grpc = self.is_grpc;
         let launcher = Launcher { program: self.program, workload, history: Arc::new(Mutex::new(history)) };
         let history = &*launcher.history;
 

@@ -178,7 +178,10 @@ impl Journal {
         self.trace(format_args!("{client}: {event}"));
         match event {
             Event::OffsetMoved { queue, from, to, .. } => self.gaps.push((detached(queue), *from..*to)),
-            Event::RouteChanged { .. } => self.history.is_rerouted = true,
+            Event::RouteChanged { .. } => {
+                self.history.is_rerouted = true;
+                self.history.reroutes.push(self.micros(Instant::now()));
+            }
             _ => {}
         }
     }

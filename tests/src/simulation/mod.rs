@@ -125,8 +125,7 @@ async fn simulate(seed: u64, options: Options) -> Report {
         plan,
     });
     world.create_topics();
-    // A proxy moves keys by its own view of the route, which the producer may never see.
-    world.journal.lock().history.is_rerouted = world.plan.is_grpc();
+    world.journal.lock().history.is_grpc = world.plan.is_grpc();
     let producer = load::start_producer(&world).await;
     let mut nemesis = Nemesis::new(world.clone(), Load::new(world.clone(), producer.clone(), seed));
     start_members(&world, &mut nemesis).await;

@@ -211,6 +211,8 @@ impl<R> InFlight<R> {
         let (outcome, members) = (history.outcome(), attempt.batch.entries.len());
         let is_ordered =
             attempt.batch.entries.first().is_some_and(|entry| entry.message.order_hash.is_some());
+        // A proxy says that also while all of a topic's brokers are down, which is waited out.
+        let fault = if self.options.is_grpc() && error.is(Refusal::NoTopic) { Fault::Busy } else { fault };
         if fault == Fault::WrongType
             && is_ordered
             && !self.options.is_grpc()

@@ -61,7 +61,7 @@ fn builder(workload: &Workload, decisions: Decisions) -> liftmq::ProducerBuilder
         })
         .on_event(move |event| {
             if matches!(&event, Event::RouteChanged { topic, .. } if *topic == ordered_topic) {
-                output::line("rerouted".into());
+                output::line(format!("rerouted {}", now()));
             }
             note(event);
         })
