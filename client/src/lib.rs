@@ -1,4 +1,4 @@
-//! An Apache RocketMQ client for 4.9 and 5.x clusters, on RocketMQ's own remoting protocol.
+//! An Apache RocketMQ client for 4.9 and 5.x clusters, on RocketMQ's own remoting protocol or on gRPC.
 //!
 //! ```
 //! use liftmq::{DefaultProducer, Message};
@@ -23,8 +23,9 @@
 //! | Inspect and manage a cluster | [`Admin`] |
 //! | Do without an async runtime | [`blocking`] |
 //!
-//! Everything runs on the caller's tokio runtime. The cargo features `tls`, `metrics`, `otel` and `tower`
-//! are off by default.
+//! Everything runs on the caller's tokio runtime. The cargo features `address-server`, `grpc`, `tls`, `metrics`,
+//! `otel` and `tower` are off by default. With `grpc`, a name server of `grpc://proxy:8081` or `grpcs://proxy:8081`
+//! makes a producer or consumer speak gRPC to a 5.x proxy.
 //!
 //! # Cancel safety
 //!

@@ -1,4 +1,5 @@
 //! Wraps each Rust block of the README and the manual in a function, for `src/lib.rs` to include.
+//! The README's block is also `src/main.rs`.
 //!
 //! A comment on the line before a block lists the variables that it takes for granted:
 //! `<!-- given producer: DefaultProducer, token: String -->`.
@@ -16,7 +17,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     pages.retain(|path| path.extension().is_some_and(|extension| extension == "md"));
     pages.push(readme.to_owned());
 
-    let mut code = String::new();
+    let (mut code, out) = (String::new(), PathBuf::from(env::var("OUT_DIR")?));
     for page in pages {
         let name = page.file_stem().unwrap_or_default().to_string_lossy().to_lowercase().replace('-', "_");
         let text = fs::read_to_string(&page)?;
@@ -28,10 +29,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             // Outside a test build, the compiler would leave a test function unchecked.
             let block: Vec<_> = block.filter(|line| !line.starts_with("#[tokio::test")).copied().collect();
             let (line, given, block) = (start + 1, given.unwrap_or_default(), block.join("\n"));
+            if page == readme {
+                let address = "&std::env::args().nth(1).ok_or(\"give an address\")?";
+                fs::write(out.join("readme.rs"), block.replace("\"127.0.0.1:9876\"", address))?;
+            }
             let prelude = if name == "bus" { "on_the_bus" } else { "on_the_client" };
             writeln!(code, "mod {name}_line_{line} {{\nuse crate::{prelude}::*;")?;
             writeln!(code, "async fn run({given}) -> Result<(), BoxError> {{\n{block};\nOk(())\n}}\n}}")?;
         }
     }
-    Ok(fs::write(PathBuf::from(env::var("OUT_DIR")?).join("blocks.rs"), code)?)
+    Ok(fs::write(out.join("blocks.rs"), code)?)
 }

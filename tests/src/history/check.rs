@@ -115,8 +115,10 @@ impl History {
             if let (Some(sent), Some(handled)) = (fate.sent, fate.first_handled)
                 && let Kind::Ordered { key } = sent.kind
                 && sent.must_arrive()
-                && let Some((earlier, before)) =
-                    previous.insert((key, (self.is_rerouted || self.is_grpc).then_some(handled.queue)), (sent, handled))
+                && let Some((earlier, before)) = previous.insert(
+                    (key, (self.is_rerouted || self.is_grpc).then_some(handled.queue)),
+                    (sent, handled),
+                )
                 && handled.at < before.at
                 && !self.straddle_a_move(&earlier, &sent)
             {

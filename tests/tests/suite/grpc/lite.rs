@@ -89,7 +89,7 @@ async fn a_failing_lite_topic_holds_only_itself_until_its_dead_letter(cluster: C
     let stage = lite_stage(&cluster, &[]).await;
     let letters = format!("%DLQ%{}", stage.group);
     cluster.put_topic(&letters, &[BROKER_A, BROKER_B], 1).await;
-    let builder = reader(&stage, address, &["a", "b"]).max_retries(1).retry_delay(A_WHILE);
+    let builder = reader(&stage, address, &["a", "b"]).max_retries(2).retry_delay(A_WHILE);
     let fails = |message: Received| {
         std::future::ready(if matches!(message.body(), b"a0" | b"a2") {
             Err(Reject::retry())
@@ -102,12 +102,12 @@ async fn a_failing_lite_topic_holds_only_itself_until_its_dead_letter(cluster: C
     send(&stage, address, ["a0", "b0"]).await;
     cluster.await_stored(&letters, 1).await;
     send(&stage, address, ["a1", "a2", "a3"]).await;
-    assert_eq!(stage.seen.await_texts(7).await.last().unwrap(), "a3");
-    assert_eq!(of(&stage.seen, "a"), ["a0", "a0", "a1", "a2", "a2", "a3"]);
+    assert_eq!(stage.seen.await_texts(9).await.last().unwrap(), "a3");
+    assert_eq!(of(&stage.seen, "a"), ["a0", "a0", "a0", "a1", "a2", "a2", "a2", "a3"]);
     let mut found = Vec::from_iter(cluster.await_stored(&letters, 2).await.iter().map(Stored::text));
     found.sort();
     assert_eq!(found, ["a0", "a2"]);
-    stays("no dead letter comes", A_WHILE, async || stage.seen.count() == 7).await;
+    stays("no dead letter comes", A_WHILE, async || stage.seen.count() == 9).await;
 }
 
 async fn without_a_dead_letter_topic_a_first_message_stays_and_nothing_is_lost(cluster: Cluster) {

@@ -20,7 +20,7 @@ use crate::wire::{PopHandle, PopPage, PopRequest, PoppedRecord};
 /// nobody has seen it. So unless this consumer knows that a message has had its last try, the message
 /// may pass the retry limit by this much before it is dead-lettered on arrival.
 const UNSEEN_RETURNS: u32 = 3;
-const MOST_LAST_TRIES_REMEMBERED: usize = 4096;
+const MOST_IDS_REMEMBERED: usize = 4096;
 
 pub(super) enum Action {
     /// To be sent after the delay.
@@ -73,6 +73,9 @@ pub(super) struct LeaseState {
     by_due: BTreeSet<(Instant, u64)>,
     /// The ids of unacknowledged messages that this consumer has handed over for their last try.
     last_tries: BTreeSet<String>,
+    /// By id, how often the lite messages that have been given back have failed. A broker's count stands
+    /// still for a lite topic's first message, and reads 0 in a reply that also has new messages.
+    lite_failures: BTreeMap<String, u32>,
     stop: CancellationToken,
     /// The parent of each message's own token.
     closing: CancellationToken,
@@ -82,7 +85,7 @@ impl LeaseState {
     /// `wake` is notified whenever the deliverer has something new for it. It pops no more from `stop` on:
     /// the task then answers each pop at once, and asking again would never give its thread up.
     pub fn new(config: Arc<ConsumerConfig>, wake: Arc<Notify>, stop: &CancellationToken) -> Self {
-        let (actions, leases, by_due, last_tries) = Default::default();
+        let (actions, leases, by_due, last_tries, lite_failures) = Default::default();
         // With order by key, the calls go on until the gaps are closed.
         let closing =
             if config.options.is_orderly_by_key() { CancellationToken::new() } else { stop.child_token() };
@@ -96,6 +99,7 @@ impl LeaseState {
             last_number: 0,
             by_due,
             last_tries,
+            lite_failures,
             stop: stop.clone(),
             closing,
         }
@@ -214,7 +218,12 @@ impl LeaseState {
         lease.cancel = Some(ended.clone());
         let page =
             Page::new(Arc::new(Generation { queue: lease.handle.queue.clone(), ended }), number, vec![item]);
-        let message = page.messages(earlier_deliveries).next().expect("the page has one");
+        let mut message = page.messages(earlier_deliveries).next().expect("the page has one");
+        if !self.lite_failures.is_empty()
+            && let Some(failures) = self.lite_failures.remove(message.id())
+        {
+            message.failures += failures.saturating_sub(message.reconsume_times());
+        }
         lease.last_try = self.rules.is_last_try(&message).then(|| message.id().to_owned());
         // The broker's POP path has no retry limit of its own.
         let is_spent = |limit: &u32| {
@@ -284,6 +293,9 @@ impl LeaseState {
         let number = message.page.number;
         match decision {
             RetryDecision::GiveBack(delay) => {
+                if self.config.options.lite.is_some() {
+                    self.remember_lite_failure(&message);
+                }
                 let lane = self.leases[&number].lane.clone();
                 self.end(number, Ending::GiveBack(delay), now);
                 self.give_back_behind(&lane, number, deliverer, now);
@@ -334,9 +346,16 @@ impl LeaseState {
 
     fn remember_last_try(&mut self, id: Option<String>) {
         self.last_tries.extend(id);
-        if self.last_tries.len() > MOST_LAST_TRIES_REMEMBERED {
+        if self.last_tries.len() > MOST_IDS_REMEMBERED {
             self.last_tries.pop_first();
         }
+    }
+
+    fn remember_lite_failure(&mut self, message: &Received) {
+        if self.lite_failures.len() >= MOST_IDS_REMEMBERED {
+            self.lite_failures.pop_first();
+        }
+        self.lite_failures.insert(message.id().to_owned(), message.reconsume_times().saturating_add(1));
     }
 
     /// The application has acknowledged a message that it took.
