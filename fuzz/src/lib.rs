@@ -2,6 +2,8 @@
 
 #[path = "../../remoting/tests/protocol/decoders.rs"]
 pub mod decoders;
+#[path = "../../tests/tests/suite/grpc_input/targets.rs"]
+pub mod grpc;
 #[path = "../../remoting/tests/protocol/samples.rs"]
 mod samples;
 /// Private to the mock, and so compiled again here.
@@ -22,6 +24,8 @@ pub fn seed(target: &str) {
     std::fs::create_dir_all(&corpus).expect("the corpus can be written");
     let samples = match decoders::all().into_iter().find(|(name, ..)| *name == target) {
         Some((.., samples)) => samples,
+        None if target == "grpc_frames" => grpc::frame_samples(),
+        None if target == "grpc_calls" => grpc::call_samples().iter().map(|steps| steps.concat()).collect(),
         None => SQL92_SAMPLES.map(Vec::from).into(),
     };
     for (index, sample) in samples.iter().enumerate() {

@@ -11,6 +11,7 @@ use super::server::Kind;
 pub enum Client {
     Liftmq,
     Java,
+    JavaGrpc,
     Go,
     Bare,
 }
@@ -20,6 +21,7 @@ impl fmt::Display for Client {
         f.write_str(match self {
             Self::Liftmq => "liftmq",
             Self::Java => "Java",
+            Self::JavaGrpc => "Java (gRPC)",
             Self::Go => "Go",
             Self::Bare => "bare socket",
         })
@@ -55,6 +57,7 @@ impl Case {
         let server = match self.server {
             _ if self.is_scale => "scale",
             Kind::Sink => "sink",
+            Kind::Proxy => "grpc",
             _ => "broker",
         };
         format!("{server}/{}", self.name)
@@ -158,8 +161,35 @@ pub fn all() -> Vec<Case> {
             add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
     }
+    cases.extend(grpc());
     cases.extend(scale());
     cases
+}
+
+/// Through a proxy. Rounds are longer, so that what a consumer fetches ahead counts for little.
+#[rustfmt::skip]
+fn grpc() -> Vec<Case> {
+    use Client::{JavaGrpc, Liftmq};
+    let case = |name, title, work, entrants: &[(Client, &'static str)]| {
+        let entrants = entrants.iter().map(|one| Entrant { length: 2.0, ..entrant(one) }).collect();
+        Case { server: Kind::Proxy, is_scale: false, name, title, work, size: 128, entrants }
+    };
+    vec![
+        case("consume", "`PushConsumer`, one message a call", "consume", &[
+            (Liftmq, ""),
+            (JavaGrpc, "--threads 2 --in-flight 1024"),
+            (JavaGrpc, "--threads 20 --in-flight 256"),
+        ]),
+        case("callers", "64 tasks that each await `send`", "send", &[
+            (Liftmq, "--mode sync --threads 64"),
+            (JavaGrpc, "--mode sync --threads 64"),
+        ]),
+        case("async", "`send_async`", "send", &[
+            (Liftmq, "--in-flight 8192"),
+            (JavaGrpc, "--mode async --in-flight 256"),
+            (JavaGrpc, "--mode async --in-flight 1024"),
+        ]),
+    ]
 }
 
 /// liftmq against itself, with ten and a hundred times as much of one thing.

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use cases::{Case, Client, Entrant};
 use process::Process;
 use report::{Entry, Outcome};
-use server::Server;
+use server::{Kind, Server};
 
 use crate::drive::Round;
 
@@ -25,6 +25,7 @@ pub struct Options {
     #[arg(long, default_value_t = 1.5)]
     round_secs: f64,
     /// For a broker before its first case, and the least for the Java client, which goes on until its JIT is done.
+    /// Java's gRPC client gets two and a half times this.
     #[arg(long, default_value_t = 10.0)]
     jvm_warmup_secs: f64,
     /// Leaves out these clients.
@@ -102,9 +103,15 @@ fn arguments(
     backlog: Option<u64>,
     options: &Options,
 ) -> Vec<String> {
-    let warmup = if entrant.client == Client::Java { options.jvm_warmup_secs } else { 1.0 };
+    // A proxy is warmed up by its clients, each with its own kind of request.
+    let warmup = match entrant.client {
+        Client::JavaGrpc => 2.5 * options.jvm_warmup_secs,
+        Client::Java => options.jvm_warmup_secs,
+        _ if server.kind == Kind::Proxy => options.jvm_warmup_secs,
+        _ => 1.0,
+    };
     let (work, size, round) = (case.work, case.size, options.round_secs * entrant.length);
-    let (name_server, settings) = (&server.name_server, entrant.settings);
+    let (name_server, settings) = (server.address(), entrant.settings);
     let backlog = backlog.map(|count| format!("--backlog {count}")).unwrap_or_default();
     let line = format!(
         "{work} --name-server {name_server} --topic {topic} --size {size} --warmup-secs {warmup} --round-secs {round} {backlog} {settings}"

@@ -21,6 +21,7 @@ impl Process {
             Client::Liftmq => own("liftmq"),
             Client::Bare => own("bare"),
             Client::Java => Self::versioned("java-bench", arguments),
+            Client::JavaGrpc => Self::spawn(Command::new(SCRIPT).arg("grpc-bench").args(arguments)),
             Client::Go => Self::spawn(Command::new(SCRIPT).arg("go-bench").args(arguments)),
         }
     }

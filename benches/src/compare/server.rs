@@ -14,6 +14,8 @@ use crate::{sink, wire};
 
 /// What a consumer finds on the broker: a whole number of the batches that fill it, on each of 8 queues.
 const BACKLOG: u64 = 2 * 1024 * 1024;
+/// Through a proxy a new group starts at the first message only while that is recent, and no round gets far.
+const PROXY_BACKLOG: u64 = 256 * 1024;
 const PATIENCE: Duration = Duration::from_secs(90);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,6 +25,8 @@ pub enum Kind {
     /// The same, started afresh for one body size, so that its store does not fill the disk.
     FreshBroker(usize),
     SyncFlushBroker,
+    /// A broker behind a proxy in cluster mode.
+    Proxy,
 }
 
 pub struct Server {
@@ -60,6 +64,12 @@ impl Server {
             &[folder("broker"), "broker-a".into(), "10911".into(), name_server.clone(), flush],
         )?);
         wait_for(|| wire::locate(&name_server, names::AUTO_CREATE_TOPIC))?;
+        if kind == Kind::Proxy {
+            let mut proxy =
+                Process::versioned("proxy", &[folder("proxy"), name_server.clone(), "8080".into()])?;
+            while !proxy.read_line()?.contains("startup successfully") {}
+            processes.push(proxy);
+        }
 
         let server = Self { kind, name_server, broker, _processes: processes, _store: Some(store) };
         server.create_topic("warm-up", 8)?;
@@ -67,6 +77,11 @@ impl Server {
             server.send_bare("warm-up", settings, Duration::from_secs_f64(options.jvm_warmup_secs / 2.0))?;
         }
         Ok(server)
+    }
+
+    /// What clients are given.
+    pub fn address(&self) -> &str {
+        if self.kind == Kind::Proxy { "grpc://127.0.0.1:8081" } else { &self.name_server }
     }
 
     /// The entrant's topic and, for a consumer on a real broker, how many messages it holds.
@@ -79,19 +94,20 @@ impl Server {
         }
         self.create_topic(&topic, entrant.queues as i32)?;
         let has_backlog = case.work.starts_with("consume");
+        let backlog = if self.kind == Kind::Proxy { PROXY_BACKLOG } else { BACKLOG };
         if has_backlog && self.settled_count(&topic)? == 0 {
             if case.work == "consume-keyed" {
-                keyed::fill(&self.name_server, &topic, case.size, BACKLOG as u32)?;
+                keyed::fill(&self.name_server, &topic, case.size, backlog as u32)?;
             } else {
-                self.send_bare(&topic, &format!("--batch 256 --in-flight 4 --backlog {BACKLOG}"), PATIENCE)?;
+                self.send_bare(&topic, &format!("--batch 256 --in-flight 4 --backlog {backlog}"), PATIENCE)?;
             }
             // On a busy machine its indexing can pause for long enough to look finished.
             wait_for(|| {
-                ensure!(self.settled_count(&topic)? == BACKLOG, "the broker did not store the whole backlog");
+                ensure!(self.settled_count(&topic)? == backlog, "the broker did not store the whole backlog");
                 Ok(())
             })?;
         }
-        Ok((topic, has_backlog.then_some(BACKLOG)))
+        Ok((topic, has_backlog.then_some(backlog)))
     }
 
     /// The messages that consumers can see in the topic, once that has stopped changing. A broker

@@ -30,7 +30,12 @@ pub(super) async fn wait_until(mut is_done: impl FnMut() -> bool, patience: Dura
 pub async fn drain(load: &Load, length: Duration) -> Result<Round> {
     let tally: &'static (AtomicU64, OnceLock<Stopwatch>) = Box::leak(Box::default());
     let (count, watch) = tally;
-    let builder = consumer(load)?.start_from(StartFrom::First).handler(move |message: Received| async move {
+    let mut builder = consumer(load)?;
+    // A proxy takes no start position, and starts a new group at the first message while that is recent.
+    if !load.name_server.starts_with("grpc") {
+        builder = builder.start_from(StartFrom::First);
+    }
+    let builder = builder.handler(move |message: Received| async move {
         std::hint::black_box(message.body());
         watch.get_or_init(Stopwatch::start);
         count.fetch_add(1, Ordering::Relaxed);

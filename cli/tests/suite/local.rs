@@ -20,6 +20,11 @@ async fn a_served_cluster_carries_messages_until_ctrl_c() {
 
     let port = liftmq.0.rsplit(':').next().unwrap();
     Running::spawn(&mut command(&format!("serve --port {port}"))).end().await.exits(1).complains("--port");
+    let proxy = server.line().await;
+    let sent = [liftmq_tests::grpc::message("new-topic", "over gRPC", |_| {})];
+    liftmq_tests::grpc::BareClient::connect(&proxy).await.send(sent).await;
+    let taken = format!("serve --port 0 --grpc-port {}", proxy.rsplit(':').next().unwrap());
+    Running::spawn(&mut command(&taken)).end().await.exits(1).complains("proxy-0 cannot listen");
     server.interrupt().await.ok().complains("broker-c");
 }
 

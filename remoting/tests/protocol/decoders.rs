@@ -4,7 +4,7 @@ use bytes::Bytes;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::compression::Codec;
 use liftmq_remoting::protocol::id::OffsetId;
-use liftmq_remoting::protocol::pop::{Checkpoint, PopInfo};
+use liftmq_remoting::protocol::pop::{Checkpoint, PopInfo, lite_leases};
 use liftmq_remoting::protocol::{Frame, Header, Record, RecordParts, batch, fastjson, properties};
 use liftmq_remoting::transport::Address;
 use serde_json::Value;
@@ -76,6 +76,7 @@ fn read_as_every_command(frame: &Frame) {
         CheckSubscription LockQueues UnlockQueues Pop Ack BatchAck ChangeInvisibleTime PutTopic DeleteTopic
         PutGroup DeleteGroup GetTopicConfig GetTopicConfigs GetGroupConfigs GetBrokerConfig GetRuntimeInfo
         GetTopicStats GetGroupConnections GetConsumeStats GetTopicGroups ResetOffsets QueryByKey ViewMessage
+        SyncLiteTopics PopLite FindLiteBacklog LiteTopicTaken
         CheckTransaction MembersChanged AdoptOffsets GetConsumerStatus GetRunningInfo ConsumeDirectly PushReply
     }
 }
@@ -133,6 +134,7 @@ pub fn json_body(bytes: &[u8]) {
 /// A pull's reply: records, their packed batches, and their compressed bodies.
 pub fn records(bytes: &[u8]) {
     let mut rest = Bytes::copy_from_slice(bytes);
+    let _ = lite_leases(&PopLiteReply { records: rest.clone(), ..PopLiteReply::default() }, "broker-a");
     while let Ok(record) = Record::split_from(&mut rest) {
         assert!(str::from_utf8(record.parts().properties).is_ok());
         let _ = (record.crc_matches(), record.offset_id().to_string());

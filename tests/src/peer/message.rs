@@ -40,7 +40,9 @@ impl Outgoing {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// The gRPC peer's has only the id.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
 pub struct PeerReceipt {
     pub broker: String,
     pub queue: i32,
@@ -60,6 +62,9 @@ pub struct PeerMessage {
     pub keys: Vec<String>,
     /// RocketMQ's own as well as the user's.
     pub properties: BTreeMap<String, String>,
+    pub message_group: Option<String>,
+    pub lite_topic: Option<String>,
+    pub priority: Option<i32>,
     pub flag: i32,
     pub broker: Option<String>,
     pub queue: i32,

@@ -46,6 +46,11 @@ impl Cluster {
         )
     }
 
+    /// Starts Apache's Java client for gRPC, with its default TLS. Give it a proxy's or a relay's address.
+    pub fn java_grpc(&self, grpc_address: &str) -> Peer {
+        Peer::start(self, Process::script("grpc-peer").arg(grpc_address))
+    }
+
     pub fn go(&self) -> Peer {
         Peer::start(self, Process::script("go-peer").arg(self.name_server()))
     }

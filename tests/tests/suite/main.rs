@@ -3,6 +3,8 @@
 mod admin_reads;
 mod consumer;
 mod grpc;
+mod grpc_input;
+mod grpc_peer;
 mod harness;
 mod history;
 mod interop;

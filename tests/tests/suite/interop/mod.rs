@@ -3,6 +3,7 @@
 mod batching;
 mod fields;
 mod from_java;
+mod over_grpc;
 mod to_java;
 mod with_go;
 

@@ -127,7 +127,7 @@ final class SendWork implements Work {
                 if (result.getSendStatus() == SendStatus.SEND_OK) {
                     onAcknowledged.run();
                 }
-                tally.answered(result, messages);
+                count(tally, result, messages);
                 window.release();
             }
 
@@ -139,13 +139,21 @@ final class SendWork implements Work {
         };
     }
 
+    private static void count(Tally tally, SendResult result, int messages) {
+        if (result.getSendStatus() == SendStatus.SEND_OK) {
+            tally.succeeded(messages);
+        } else {
+            tally.fail(result.getSendStatus(), messages);
+        }
+    }
+
     private void sendAndReturn(String key, Tally tally) {
         try {
             if (mode == Mode.ONEWAY) {
                 producer.sendOneway(message());
                 tally.succeeded(1);
             } else {
-                tally.answered(key == null ? producer.send(message()) : producer.send(message(), BY_HASH, key), 1);
+                count(tally, key == null ? producer.send(message()) : producer.send(message(), BY_HASH, key), 1);
             }
         } catch (Exception e) {
             tally.fail(e, 1);

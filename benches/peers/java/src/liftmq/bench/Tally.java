@@ -2,22 +2,12 @@ package liftmq.bench;
 
 import java.util.concurrent.atomic.AtomicBoolean;
 import java.util.concurrent.atomic.LongAdder;
-import org.apache.rocketmq.client.producer.SendResult;
-import org.apache.rocketmq.client.producer.SendStatus;
 
 /** Counts a round's outcomes without making its threads contend. */
 final class Tally {
     private final LongAdder acknowledged = new LongAdder();
     private final LongAdder failed = new LongAdder();
     private final AtomicBoolean explained = new AtomicBoolean();
-
-    void answered(SendResult result, int messages) {
-        if (result.getSendStatus() == SendStatus.SEND_OK) {
-            succeeded(messages);
-        } else {
-            fail(result.getSendStatus(), messages);
-        }
-    }
 
     void succeeded(int messages) {
         acknowledged.add(messages);

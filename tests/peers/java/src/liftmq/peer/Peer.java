@@ -4,7 +4,6 @@ import static java.nio.charset.StandardCharsets.UTF_8;
 
 import com.alibaba.fastjson.JSONObject;
 import java.io.BufferedReader;
-import java.io.IOException;
 import java.io.InputStreamReader;
 
 /** Runs the commands on stdin, in order, on Apache's Java client. */
@@ -18,40 +17,16 @@ public final class Peer {
         this.nameServer = nameServer;
     }
 
-    public static void main(String[] args) throws IOException {
+    public static void main(String[] args) {
         if (args.length != 1 || args[0].isBlank()) {
             System.err.println("usage: Peer NAMESRV");
             System.exit(2);
         }
-        // Libraries print now and then, and stdout belongs to the protocol.
-        System.setOut(System.err);
         Peer peer = new Peer(args[0]);
-        try {
-            for (String line = peer.input.readLine(); line != null; line = peer.input.readLine()) {
-                if (!line.isBlank()) {
-                    Output.write(peer.answer(line));
-                }
-            }
+        Commands.serve(peer.input, peer::run, () -> {
             peer.consumers.all().forEach(Consumer::stop);
             peer.producers.all().forEach(Producer::stop);
-        } catch (RuntimeException | Error e) {
-            e.printStackTrace();
-            Runtime.getRuntime().halt(1);
-        }
-        // The client leaves non-daemon threads behind.
-        Runtime.getRuntime().halt(0);
-    }
-
-    private JSONObject answer(String line) {
-        JSONObject answer = Output.object().fluentPut("id", null);
-        try {
-            Fields command = Fields.parse(line);
-            answer.put("id", command.raw("id"));
-            answer.put("ok", run(command));
-        } catch (Exception e) {
-            answer.put("error", Output.describe(e));
-        }
-        return answer;
+        });
     }
 
     private Object run(Fields command) throws Exception {
