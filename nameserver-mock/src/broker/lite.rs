@@ -11,7 +11,10 @@ use super::{Answer, State};
 use crate::server::{Peer, Refusal};
 
 const MAX_SUBSCRIPTIONS: usize = 100_000;
+const MAX_NAME_BYTES: usize = 255;
 const MAX_CLIENTS: usize = 10_000;
+const UNSUPPORTED: [&str; 3] =
+    ["lite.sub.wildcard", "lite.sub.reset.offset.exclusive", "lite.sub.reset.offset.unsubscribe"];
 const DEFAULT_MAX_EVENTS: usize = 100;
 /// On tokio's clock, like a member's heartbeat.
 const SUBSCRIPTION_EXPIRY: Duration = Duration::from_secs(180);
@@ -81,7 +84,7 @@ impl State {
     }
 
     fn change_lite_topics(&mut self, change: LiteChange, peer: &Peer) -> Answer {
-        let LiteChange { action, client_id, group, topic, lite_topic_set } = &change;
+        let LiteChange { action, client_id, group, topic, lite_topic_set, .. } = &change;
         let queue = |lite_topic: &String| names::lite_queue(topic, lite_topic);
         match action.as_str() {
             lite_action::ADD | lite_action::REPLACE => self.add_lite_topics(&change, peer)?,
@@ -103,11 +106,23 @@ impl State {
     }
 
     fn add_lite_topics(&mut self, change: &LiteChange, peer: &Peer) -> Answer {
-        let LiteChange { action, client_id, group, topic, lite_topic_set } = change;
+        let LiteChange { action, client_id, group, topic, lite_topic_set, offset_option } = change;
         let config = self.group(group).ok().filter(|config| config.may_consume);
         let config = config.ok_or_else(|| {
             Refusal::new(code::ILLEGAL_OPERATION, "Consumer group is not allowed to consume.")
         })?;
+        let is_set = |name: &&str| config.attribute(name).is_some_and(|value| value != "false");
+        if let Some(name) =
+            UNSUPPORTED.into_iter().find(is_set).or(offset_option.as_ref().and(Some("offsetOption")))
+        {
+            return Err(Refusal::new(code::NOT_SUPPORTED, format!("the mock does not support {name}")));
+        }
+        if lite_topic_set.iter().chain([client_id, topic]).any(|name| name.len() > MAX_NAME_BYTES) {
+            return Err(Refusal::new(
+                code::INVALID_PARAMETER,
+                format!("the mock takes names of up to {MAX_NAME_BYTES} bytes"),
+            ));
+        }
         let is_partial = action == lite_action::ADD;
         // Apache lets a replacement pass its limit. The mock's memory needs one all the same.
         let is_full = self.lite.subscribers.len() >= MAX_SUBSCRIPTIONS * if is_partial { 1 } else { 10 };

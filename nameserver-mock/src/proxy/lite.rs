@@ -45,6 +45,11 @@ impl Context {
 
     pub async fn sync_lite(&self, sync: SyncLite) -> Answer<StatusReply> {
         let (topic, group) = (check::topic(&sync.topic)?, check::group(&sync.group)?);
+        check::require(
+            sync.offset_option.is_none(),
+            status::NOT_IMPLEMENTED,
+            "the mock does not support offset_option",
+        )?;
         let action = match sync.action() {
             LiteAction::PartialAdd => lite_action::ADD,
             LiteAction::PartialRemove => lite_action::REMOVE,
@@ -85,7 +90,8 @@ impl Context {
     ) -> Answer {
         let route = self.process.route(topic).await?;
         let [action, client_id, group, topic] = [action, self.client_id(), group, topic].map(str::to_owned);
-        let subscription_set = vec![LiteChange { action, client_id, group, topic, lite_topic_set }];
+        let subscription_set =
+            vec![LiteChange { action, client_id, group, topic, lite_topic_set, offset_option: None }];
         let request = SyncLiteTopics { changes: LiteChanges { subscription_set }, ..Default::default() };
         let readable = route.queue_datas.iter().filter(|data| data.perm & perm::READ != 0);
         let masters = readable.filter_map(|data| master(&route, &data.broker_name));

@@ -24,7 +24,7 @@ const MAX_IMMUNITY_SECONDS: i64 = 3600;
 /// names that its brokers write, so those reach consumers as the application's.
 fn is_reserved(name: &str) -> bool {
     match name {
-        "DUP_INFO" | BORN_TIMESTAMP => true,
+        "DUP_INFO" => true,
         key::ORDER_KEY | key::IMMUNITY | key::LITE_QUEUE => false,
         "TRANSACTION_CHECK_TIMES" | "__transactionId__" | "INNER_BASE" | "INNER_NUM" => false,
         _ => properties::is_system(name),

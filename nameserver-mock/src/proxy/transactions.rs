@@ -39,8 +39,11 @@ impl Process {
     fn remember(&self, topic: &str, id: &str, broker: &str, queue_offset: i64, commit_log_offset: i64) {
         let mut transactions = self.transactions.lock();
         if transactions.len() >= MAX_REMEMBERED {
-            // The check-back decides those that are forgotten, early or not.
-            transactions.clear();
+            transactions.retain(|_, copies| copies.iter().any(HalfMessage::is_remembered));
+            // The check-back decides those that are forgotten early.
+            while transactions.len() > MAX_REMEMBERED / 2 {
+                transactions.pop_first();
+            }
         }
         let copies = transactions.entry((topic.into(), id.into())).or_default();
         copies.drain(..(copies.len() + 1).saturating_sub(MAX_COPIES));

@@ -308,4 +308,7 @@ pub struct SyncLite {
     pub lite_topics: Vec<String>,
     #[prost(int64, optional, tag = "5")]
     pub version: Option<i64>,
+    /// A message that moves the group's offset in each lite topic that is added, left undecoded.
+    #[prost(bytes = "vec", optional, tag = "6")]
+    pub offset_option: Option<Vec<u8>>,
 }

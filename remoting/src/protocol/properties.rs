@@ -74,6 +74,7 @@ pub fn is_system(name: &str) -> bool {
                 | WAIT
                 | "1ST_POP_TIME"
                 | "ARRIVE_TIME"
+                | "BORN_TIMESTAMP"
                 | "BUYER_ID"
                 | "CONSUME_START_TIME"
                 | "CORRECTION_FLAG"

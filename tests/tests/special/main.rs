@@ -11,3 +11,4 @@ mod producer;
 mod proxy;
 mod tls;
 mod unusual;
+mod wire_grpc;

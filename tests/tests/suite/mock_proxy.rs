@@ -1,14 +1,16 @@
 //! What only the mock's gRPC proxy has: faults, a paused clock, and its certificate.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use liftmq_nameserver_mock::{Fault, MockCluster, MockClusterBuilder, RequestKind};
 use liftmq_remoting::grpc::status::*;
 use liftmq_remoting::grpc::*;
 use liftmq_remoting::protocol::code;
+use liftmq_remoting::protocol::command::{GroupConfig, PutGroup};
 use liftmq_remoting::transport::tls::TlsClient;
-use liftmq_remoting::transport::{BoxFuture, Dial, Socket};
+use liftmq_remoting::transport::{BoxFuture, Dial, Endpoint, Handler, Socket, TcpDial};
 use liftmq_tests::grpc::*;
 use liftmq_tests::{BROKER_A, Relay, eventually_eq};
 use tokio::net::TcpStream;
@@ -138,6 +140,81 @@ async fn a_half_message_is_forgotten_after_thirty_seconds() {
         ..Default::default()
     };
     assert_eq!(client.status(&end).await, INTERNAL_SERVER_ERROR);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_is_beyond_the_proxy_is_refused_with_the_cause() {
+    let (cluster, client) = start(MockCluster::builder()).await;
+    let moving = SyncLite {
+        topic: resource("orders"),
+        group: resource("g"),
+        offset_option: Some(vec![8, 1]),
+        ..Default::default()
+    };
+    assert_eq!(client.status(&moving).await, NOT_IMPLEMENTED);
+    let mut huge = producer_settings("orders");
+    huge.user_agent = Some(UserAgent { hostname: "x".repeat(256 << 10), ..UserAgent::default() });
+    assert_eq!(client.try_announce(huge).await.err(), Some(Some(3)));
+
+    // An eighteenth of these would take the calls in progress beyond 256 MiB.
+    cluster.proxies()[0].inject(Fault::lose_request().on(RequestKind::Send));
+    let (large, mut held) = (
+        frame(&SendMessage { messages: vec![message("orders", &"x".repeat(15 << 20), |_| {})] }),
+        Vec::new(),
+    );
+    for _ in 0..17 {
+        held.push(client.open(SendMessage::PATH, large.clone(), true).await);
+        sleep(SECOND / 10).await;
+    }
+    let resource_exhausted = Err(Some(8));
+    assert_eq!(
+        client.open(SendMessage::PATH, large, true).await.next::<SendReply>().await,
+        resource_exhausted
+    );
+    drop(held);
+    cluster.heal().unwrap();
+    sleep(SECOND).await;
+    assert_eq!(outcome(&client).await, Some(OK));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lite_subscription_lasts_three_minutes_and_ends_with_its_stream() {
+    let (cluster, client) = start(MockCluster::builder()).await;
+    cluster.create_topic_of("LITE", "rooms", 1);
+    let others = [("attributes".into(), serde_json::json!({ "+lite.bind.topic": "rooms" }))].into();
+    let put =
+        PutGroup { config: GroupConfig { group_name: "chat".into(), others, ..GroupConfig::default() } };
+    struct Deaf;
+    impl Handler for Deaf {}
+    let broker = Endpoint::new(Arc::new(Deaf))
+        .connect(Arc::new(TcpDial), cluster.brokers()[0].address().to_string().into());
+    broker.call(&put, Instant::now() + SECOND).await.unwrap();
+
+    let settings = || consumer_settings(ClientType::LitePushConsumer, "chat", "rooms");
+    let next = poll("chat", "rooms", BROKER_A, 60 * SECOND);
+    for (pause, breaks_stream, is_delivered) in [(170, false, true), (200, false, false), (1, true, false)] {
+        let (telemetry, room) = (client.announce(settings()).await, pause.to_string());
+        let lite_topics = vec![room.clone()];
+        client
+            .ok(&SyncLite {
+                topic: resource("rooms"),
+                group: resource("chat"),
+                lite_topics,
+                ..Default::default()
+            })
+            .await;
+        let _kept = (!breaks_stream).then_some(telemetry);
+        sleep(pause * SECOND).await;
+        let _renewed = client.announce(settings()).await;
+        client.send([message("rooms", "hello", |own| own.lite_topic = Some(room))]).await;
+        let got = client.receive(&next).await;
+        assert_eq!(!got.is_empty(), is_delivered, "after {pause} s");
+        if is_delivered {
+            assert!(cluster.settled("chat", SECOND).await.is_err());
+            client.ok(&ack("chat", "rooms", &got)).await;
+            assert!(cluster.settled("chat", SECOND).await.is_ok());
+        }
+    }
 }
 
 #[tokio::test]

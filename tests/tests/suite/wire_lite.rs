@@ -63,8 +63,14 @@ impl Subscriber {
     fn change(&self, action: &str, lite_topics: &[impl ToString]) -> SyncLiteTopics {
         let ((topic, group), client_id) = (self.line.names(), self.id.clone());
         let lite_topic_set = lite_topics.iter().map(ToString::to_string).collect();
-        let subscription_set =
-            vec![LiteChange { action: action.into(), client_id, group, topic, lite_topic_set }];
+        let subscription_set = vec![LiteChange {
+            action: action.into(),
+            client_id,
+            group,
+            topic,
+            lite_topic_set,
+            offset_option: None,
+        }];
         SyncLiteTopics { changes: LiteChanges { subscription_set }, ..Default::default() }
     }
 
@@ -393,7 +399,7 @@ async fn lite_topics_work_through_a_proxy(cluster: Cluster) {
         topic: resource(&topic),
         group: resource(&group),
         lite_topics,
-        version: None,
+        ..SyncLite::default()
     };
     let many = |count| Vec::from_iter((0..count).map(|number| format!("chat-{number}")));
     assert_eq!(client.status(&add(many(306))).await, status::LITE_SUBSCRIPTION_QUOTA);

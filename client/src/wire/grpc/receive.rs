@@ -146,7 +146,8 @@ impl Grpc {
         };
         let (topic, group, lite_topics) =
             (self.resource(sync.topic), self.resource(sync.group), sync.names.to_vec());
-        let request = grpc::SyncLite { action: action.into(), topic, group, lite_topics, version: None };
+        let request =
+            grpc::SyncLite { action: action.into(), topic, group, lite_topics, ..Default::default() };
         self.call(&broker.name, &request).await.map(drop)
     }
 

@@ -33,6 +33,7 @@ impl Remoting {
             group: sync.group.into(),
             topic: sync.topic.into(),
             lite_topic_set: sync.names.to_vec(),
+            offset_option: None,
         };
         let changes = LiteChanges { subscription_set: vec![change] };
         self.call_master(broker, &SyncLiteTopics { broker_name: broker.name.to_string(), changes }).await

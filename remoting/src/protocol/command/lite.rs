@@ -70,5 +70,7 @@ body! {
         group: String,
         topic: String,
         lite_topic_set: Vec<String>,
+        /// Moves the group's offset in each lite topic that is added.
+        offset_option: Option<serde_json::Value>,
     }
 }
