@@ -60,12 +60,15 @@ impl MemoryNetwork {
     }
 
     /// Stands in for binding a socket. Port 0 is one that no server of this thread has had.
-    pub fn claim_port(&self, port: u16) -> io::Result<u16> {
+    ///
+    /// Proxies take theirs from the top, so that the other servers' do not depend on a cargo feature.
+    pub fn claim_port(&self, port: u16, is_proxy: bool) -> io::Result<u16> {
         let Ports { unused, named } = &mut *self.ports.lock();
         if port == 0 {
             let exhausted =
                 || io::Error::new(io::ErrorKind::AddrNotAvailable, "this thread has used every port");
-            return unused.find(|port| !named.contains_key(port)).ok_or_else(exhausted);
+            let is_free = |port: &u16| !named.contains_key(port);
+            return if is_proxy { unused.rfind(is_free) } else { unused.find(is_free) }.ok_or_else(exhausted);
         }
         let is_taken = match named.get(&port) {
             Some(owner) => !owner.is_cancelled(),

@@ -183,9 +183,10 @@ impl Server {
     /// The port that it gets, and a listener unless the cluster opens no socket.
     fn open(&self, port: u16, old_port: u16) -> io::Result<(u16, Option<TcpListener>)> {
         let shared = &self.conditions.shared;
+        let is_proxy = !matches!(self.service, Service::NameServer(_) | Service::Broker(..));
         match shared.network.as_ref().filter(|_| shared.settings.in_memory) {
             Some(_) if port != 0 && port == old_port => Ok((port, None)),
-            Some(network) => Ok((network.claim_port(port)?, None)),
+            Some(network) => Ok((network.claim_port(port, is_proxy)?, None)),
             None => {
                 let _runtime = shared.runtime.enter();
                 let listener = self.bind(port)?.listen(BACKLOG)?;
