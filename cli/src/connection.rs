@@ -11,16 +11,18 @@ use liftmq::{Client, ClientBuilder, ClientConfig, Event};
 use serde::Deserialize;
 
 use crate::failure::{Failure, Result, usage};
-use crate::{parse, time};
+use crate::produce::decode::as_utf8;
+use crate::target::Target;
+use crate::{parse, text, time};
 
 const DEFAULT_NAME_SERVER: &str = "127.0.0.1:9876";
 const DEFAULT_REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_FILE_BYTES: u64 = 1024 * 1024;
+pub const MAX_FILE_BYTES: u64 = 1024 * 1024;
 const ACCESS_KEY: &str = "ROCKETMQ_ACCESS_KEY";
 const SECRET_KEY: &str = "ROCKETMQ_SECRET_KEY";
 const SESSION_TOKEN: &str = "ROCKETMQ_SESSION_TOKEN";
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Connection", next_display_order = 100)]
 pub struct Connection {
     #[command(flatten)]
@@ -37,13 +39,16 @@ pub struct Connection {
 }
 
 // The flags, or a profile. It has no `Debug`, which would show the secret.
-#[derive(Args, Default, Deserialize)]
+#[derive(Args, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Layer {
     /// Name servers, or the URL of an address server [env: NAMESRV_ADDR] [default: 127.0.0.1:9876]
     #[arg(short, long, global = true, value_name = "ADDR[;ADDR]")]
     #[serde(alias = "name_servers")]
     name_server: Option<String>,
+    /// Only this cluster's brokers, or '*' for all without being asked [env: ROCKETMQ_CLUSTER]
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster: Option<String>,
     /// Put NAME% before topics and groups [env: ROCKETMQ_NAMESPACE]
     #[arg(long, global = true, value_name = "NAME")]
     namespace: Option<String>,
@@ -77,6 +82,24 @@ struct Layer {
     map_address: Vec<String>,
 }
 
+/// Where `topic copy` writes, if not where it reads.
+#[derive(Args)]
+#[command(next_help_heading = "Copying to another place")]
+pub struct Elsewhere {
+    /// Write with this profile's settings, and none of the connection's flags
+    #[arg(long, value_name = "NAME")]
+    to_profile: Option<String>,
+    /// Write through these name servers
+    #[arg(long, value_name = "ADDR[;ADDR]")]
+    to_name_server: Option<String>,
+    /// Write to this cluster
+    #[arg(long, value_name = "NAME")]
+    to_cluster: Option<String>,
+    /// Write to this namespace, or with '' to none
+    #[arg(long, value_name = "NAME")]
+    to_namespace: Option<String>,
+}
+
 fn variable(name: &str) -> Option<OsString> {
     std::env::var_os(name).filter(|value| !value.to_string_lossy().trim().is_empty())
 }
@@ -90,6 +113,7 @@ impl Layer {
         );
         match name {
             "NAMESRV_ADDR" => text(&self.name_server),
+            "ROCKETMQ_CLUSTER" => text(&self.cluster),
             "ROCKETMQ_NAMESPACE" => text(&self.namespace),
             ACCESS_KEY => text(&self.access_key),
             SECRET_KEY => text(&self.secret_key),
@@ -111,7 +135,8 @@ impl Layer {
     }
 
     fn secret(&self) -> Option<Result<OsString>> {
-        let read = |path: &PathBuf| Ok(read_text(path)?.trim_end_matches(['\r', '\n']).into());
+        let read =
+            |path: &PathBuf| Ok(read_text(path, MAX_FILE_BYTES)?.trim_end_matches(['\r', '\n']).into());
         self.secret_file.as_ref().map(read).or_else(|| self.get(SECRET_KEY).map(Ok))
     }
 
@@ -126,9 +151,37 @@ impl Layer {
 }
 
 impl Connection {
+    pub async fn client(&self) -> Result<Client> {
+        Ok(self.target().await?.client)
+    }
+
+    /// Where the name servers list several clusters and none is set, this asks or warns.
+    pub async fn target(&self) -> Result<Target> {
+        self.as_set()?.settle_cluster("--cluster").await
+    }
+
+    /// Nothing if no flag names another place than `here`.
+    pub async fn elsewhere(&self, to: &Elsewhere, here: &Target) -> Result<Option<Target>> {
+        let mut other = self.clone();
+        match (&to.to_profile, &to.to_name_server) {
+            (Some(profile), _) => (other.profile, other.flags) = (Some(profile.clone()), Layer::default()),
+            // This cluster's name means nothing to other name servers.
+            (None, Some(_)) => other.flags.cluster = Some(String::new()),
+            (None, None) if to.to_cluster.is_none() && to.to_namespace.is_none() => return Ok(None),
+            (None, None) => other.flags.cluster = Some(here.cluster.clone()),
+        }
+        let Layer { name_server, cluster, namespace, .. } = &mut other.flags;
+        for (setting, given) in
+            [(name_server, &to.to_name_server), (cluster, &to.to_cluster), (namespace, &to.to_namespace)]
+        {
+            *setting = given.clone().or(setting.take());
+        }
+        other.as_set()?.settle_cluster("--to-cluster").await.map(Some)
+    }
+
     /// A profile that was asked for beats the environment: a forgotten `NAMESRV_ADDR` must not
     /// send its commands to another cluster.
-    pub fn client(&self) -> Result<Client> {
+    pub fn as_set(&self) -> Result<Target> {
         let (flags, (named, default)) = (&self.flags, self.profiles()?);
         let setting = |name: &str| {
             flags
@@ -166,7 +219,11 @@ impl Connection {
         let builder =
             config.and_then(|config| builder.config(&config)).or_else(|error| usage(error.to_string()))?;
         let builder = flags.map_addresses(named.map_addresses(builder)?)?;
-        Ok(self.request_timeout.into_iter().fold(builder, ClientBuilder::request_timeout).build()?)
+        let builder = self.request_timeout.into_iter().fold(builder, ClientBuilder::request_timeout);
+        let text =
+            |name, default: &str| setting(name).unwrap_or(default.into()).to_string_lossy().into_owned();
+        let name_server = text("NAMESRV_ADDR", DEFAULT_NAME_SERVER);
+        Target::new(builder, &name_server, &text("ROCKETMQ_CLUSTER", ""), &text("ROCKETMQ_NAMESPACE", ""))
     }
 
     /// The profile that was asked for, and the default one if none was.
@@ -193,15 +250,19 @@ impl Connection {
 }
 
 fn usual_profile_file() -> Option<PathBuf> {
-    let folder = variable("XDG_CONFIG_HOME").map(PathBuf::from);
-    Some(folder.or_else(|| Some(std::env::home_dir()?.join(".config")))?.join("liftmq/profiles.toml"))
+    Some(usual_folder("XDG_CONFIG_HOME", ".config")?.join("profiles.toml"))
+}
+
+/// Ours within the folder that a variable names, or else within one under the home folder.
+pub fn usual_folder(name: &str, under_home: &str) -> Option<PathBuf> {
+    let folder = variable(name).map(PathBuf::from);
+    Some(folder.or_else(|| Some(std::env::home_dir()?.join(under_home)))?.join("liftmq"))
 }
 
 fn read_profiles(path: &Path) -> Result<BTreeMap<String, Layer>> {
-    let text = read_text(path)?;
+    let text = read_text(path, MAX_FILE_BYTES)?;
     let mut profiles: BTreeMap<String, Layer> = toml::from_str(&text).map_err(|error| {
-        let start = error.span().map_or(0, |span| span.start);
-        let line = text.bytes().take(start).filter(|byte| *byte == b'\n').count() + 1;
+        let line = text::line_at(&text, error.span().map_or(0, |span| span.start));
         // The error's own text quotes the line or its value, which may be a secret.
         let cause = match error.message().split_once(", expected ") {
             Some((_, "struct Layer")) => "settings belong under a profile's name, such as [default]".into(),
@@ -219,15 +280,16 @@ fn read_profiles(path: &Path) -> Result<BTreeMap<String, Layer>> {
     Ok(profiles)
 }
 
-/// A small text file, in UTF-8 or UTF-16.
-fn read_text(path: &Path) -> Result<String> {
+/// A text file of up to `limit` bytes, in UTF-8 or UTF-16. `-` is stdin.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let mut text = String::new();
-    let read = std::fs::File::open(path)
-        .and_then(crate::produce::decode::as_utf8)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
+    let is_stdin = path.as_os_str() == "-";
+    let input =
+        if is_stdin { as_utf8(std::io::stdin()) } else { std::fs::File::open(path).and_then(as_utf8) };
+    let read = input.and_then(|file| file.take(limit + 1).read_to_string(&mut text));
     match read {
-        Ok(size) if size as u64 > MAX_FILE_BYTES => {
-            usage(format!("{} is over the limit of 1 MiB", path.display()))
+        Ok(size) if size as u64 > limit => {
+            usage(format!("{} is over the limit of {} MiB", path.display(), limit >> 20))
         }
         Ok(_) => Ok(text),
         Err(error) => usage(format!("cannot read {}: {error}", path.display())),

@@ -1,8 +1,12 @@
 //! Ctrl-C and SIGTERM: the first asks a command to finish cleanly, and the second ends it.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use tokio_util::sync::CancellationToken;
+
+/// `timeout` and some supervisors signal both a process and its group, so one request can arrive twice.
+const SAME_REQUEST: Duration = Duration::from_secs(1);
 
 /// Starts listening. Until this is called, a signal has its usual effect.
 pub fn listen() -> io::Result<CancellationToken> {
@@ -11,7 +15,10 @@ pub fn listen() -> io::Result<CancellationToken> {
     tokio::spawn(async move {
         signals.next().await;
         asked.cancel();
-        signals.next().await;
+        let first = Instant::now();
+        while first.elapsed() < SAME_REQUEST {
+            signals.next().await;
+        }
         note!("error: interrupted again, so leaving work unfinished");
         std::process::exit(1);
     });

@@ -17,6 +17,7 @@ mod operate;
 mod parse;
 mod produce;
 mod serve;
+mod target;
 mod time;
 mod top;
 
@@ -26,7 +27,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::connection::Connection;
 use crate::failure::Result;
-use crate::operate::operate;
+use crate::operate::{Operator, operate};
 
 /// Produce, consume and operate Apache RocketMQ 4.9 and 5.x
 #[derive(Parser)]
@@ -51,18 +52,27 @@ enum Command {
     Produce(produce::Produce),
     /// Print a topic's messages, one a line
     Consume(consume::Consume),
-    /// Create, list, describe, update and delete topics
+    /// Create, list, describe, update, copy and delete topics
     Topic(operate::topic::Topic),
     /// Manage consumer groups, see their lag and move their offsets
     Group(operate::group::Group),
     /// Find stored messages and their traces
     #[command(subcommand)]
     Message(operate::message::MessageCommand),
-    /// List and replay a group's dead letters
+    /// List and replay dead letters
     #[command(subcommand)]
     Dlq(operate::dlq::DlqCommand),
     /// List the brokers
     Cluster(operate::cluster::Cluster),
+    /// See and change brokers' settings, drain a broker, and check replicas
+    Broker(operate::broker::Broker),
+    /// List the producers that are connected
+    Producers(operate::producers::Producers),
+    /// Manage users and what they may do
+    Acl(operate::acl::Acl),
+    /// Export topics and groups as a file, and make a cluster match one
+    #[command(subcommand)]
+    Topology(operate::topology::TopologyCommand),
     /// Explain why messages are not flowing
     Doctor(doctor::Doctor),
     /// Watch rates and lag for each group and queue
@@ -84,13 +94,24 @@ impl Cli {
             Command::Serve(command) => command.run().await,
             Command::Produce(command) => command.run(connection).await,
             Command::Consume(command) => command.run(connection).await,
-            Command::Topic(command) => operate(connection, async |with| command.run(with).await).await,
-            Command::Group(command) => operate(connection, async |with| command.run(with).await).await,
-            Command::Message(command) => operate(connection, async |with| command.run(with).await).await,
-            Command::Dlq(command) => operate(connection, async |with| command.run(with).await).await,
-            Command::Cluster(command) => operate(connection, async |with| command.run(with).await).await,
-            Command::Doctor(command) => operate(connection, async |with| command.run(with).await).await,
-            Command::Top(command) => operate(connection, async |with| command.run(with).await).await,
+            Command::Topic(command) => {
+                on_cluster(connection, async |with| command.run(with, connection).await).await
+            }
+            Command::Group(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Message(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Dlq(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Broker(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Producers(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Acl(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Topology(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            Command::Top(command) => on_cluster(connection, async |with| command.run(with).await).await,
+            // These two name the clusters themselves, and must also work where the name servers do not.
+            Command::Cluster(command) => {
+                operate(connection.as_set()?, async |with| command.run(with).await).await
+            }
+            Command::Doctor(command) => {
+                operate(connection.as_set()?, async |with| command.run(with).await).await
+            }
             Command::Bench(command) => command.run(connection).await,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
@@ -99,6 +120,10 @@ impl Cli {
             }
         }
     }
+}
+
+async fn on_cluster(connection: &Connection, command: impl AsyncFnOnce(&Operator) -> Result) -> Result {
+    operate(connection.target().await?, command).await
 }
 
 fn main() -> ExitCode {

@@ -32,6 +32,12 @@ impl Table {
         Self { columns: columns.split_whitespace().collect(), rows: rows.into_iter().collect() }
     }
 
+    /// Names more columns, which the rows already have.
+    pub fn and(mut self, columns: &'static str) -> Self {
+        self.columns.extend(columns.split_whitespace());
+        self
+    }
+
     pub fn print(&self, style: Style) -> Result {
         if !style.json {
             return text::write(self.render().as_bytes());

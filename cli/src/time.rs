@@ -96,6 +96,11 @@ pub fn show(time: SystemTime) -> String {
     format!("{:.3}", Timestamp::try_from(time).unwrap_or(Timestamp::MAX))
 }
 
+/// In its largest unit, such as `3 minutes`.
+pub fn roughly(duration: Duration) -> String {
+    indicatif::HumanDuration(duration).to_string()
+}
+
 /// Where in a topic to start.
 #[derive(Clone, Copy, Debug)]
 pub enum Position {

@@ -3,6 +3,8 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 use std::{fmt, io};
 
+use liftmq_remoting::protocol::names;
+
 use crate::MockCluster;
 
 const MAX_SERVERS: usize = 26;
@@ -27,6 +29,7 @@ pub struct MockClusterBuilder {
     pub(crate) name_servers: usize,
     pub(crate) broker_names: Vec<String>,
     pub(crate) zones: BTreeMap<String, String>,
+    pub(crate) clusters: BTreeMap<String, String>,
     pub(crate) bind: IpAddr,
     pub(crate) advertise: Option<IpAddr>,
     pub(crate) port: u16,
@@ -58,6 +61,7 @@ impl MockClusterBuilder {
             name_servers: 1,
             broker_names: Vec::new(),
             zones: BTreeMap::new(),
+            clusters: BTreeMap::new(),
             bind: Ipv4Addr::LOCALHOST.into(),
             advertise: None,
             port: 0,
@@ -96,6 +100,12 @@ impl MockClusterBuilder {
     /// Puts a broker in a zone, by which clients can filter routes.
     pub fn zone(mut self, broker: impl Into<String>, zone: impl Into<String>) -> Self {
         self.zones.insert(broker.into(), zone.into());
+        self
+    }
+
+    /// Puts a broker in a cluster of this name, on the same name servers. Default: `DefaultCluster`.
+    pub fn cluster(mut self, broker: impl Into<String>, cluster: impl Into<String>) -> Self {
+        self.clusters.insert(broker.into(), cluster.into());
         self
     }
 
@@ -175,7 +185,7 @@ impl MockClusterBuilder {
         Self { retention: bytes, ..self }
     }
 
-    /// Adds a user who may do everything. Brokers then refuse requests that no user has signed.
+    /// Adds a super user, who may do everything. Brokers then refuse requests that no user has signed.
     pub fn user(mut self, access_key: impl Into<String>, secret: impl Into<String>) -> Self {
         self.users.insert(access_key.into(), Secret(secret.into()));
         self
@@ -191,6 +201,10 @@ impl MockClusterBuilder {
 
     pub(crate) fn advertised_ip(&self) -> IpAddr {
         self.advertise.unwrap_or(self.bind)
+    }
+
+    pub(crate) fn cluster_of(&self, broker: &str) -> &str {
+        self.clusters.get(broker).map_or("DefaultCluster", String::as_str)
     }
 
     fn check(&self) -> Result<(), String> {
@@ -211,6 +225,13 @@ impl MockClusterBuilder {
         }
         if let Some(name) = self.zones.keys().find(|name| !seen.contains(name)) {
             return Err(format!("a zone is set for {name:?}, but there is no such broker"));
+        }
+        let is_topic = |name: &str| is_legal(name) && names::illegal_character(name).is_none();
+        if let Some((broker, cluster)) = self.clusters.iter().find(|(b, c)| !seen.contains(b) || !is_topic(c))
+        {
+            return Err(format!(
+                "there is no broker {broker:?}, or its cluster {cluster:?} is not named like a topic"
+            ));
         }
         let ports = names.len() * (1 + usize::from(self.replicas));
         if usize::from(self.broker_port) + ports > 65_536 {

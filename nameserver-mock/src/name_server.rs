@@ -10,7 +10,6 @@ use liftmq_remoting::transport::{Connection, Handler, Responder, dispatch};
 use parking_lot::Mutex;
 
 use crate::server::{Call, Refusal, decoded};
-use crate::shared::CLUSTER_NAME;
 
 /// Older clients get routes with bare integer keys.
 const STANDARD_JSON_FROM: i32 = 401;
@@ -44,10 +43,17 @@ impl State {
 pub(crate) struct NameServer(Mutex<State>);
 
 impl NameServer {
-    pub fn register_broker(&self, name: &str, zone: Option<&String>, id: i64, address: SocketAddr) {
+    pub fn register_broker(
+        &self,
+        name: &str,
+        cluster: &str,
+        zone: Option<&String>,
+        id: i64,
+        address: SocketAddr,
+    ) {
         let brokers = &mut self.0.lock().live.brokers;
         let broker = brokers.entry(name.into()).or_insert_with(|| BrokerData {
-            cluster: CLUSTER_NAME.into(),
+            cluster: cluster.into(),
             broker_name: name.into(),
             broker_addrs: BTreeMap::new(),
             zone_name: zone.cloned(),
@@ -105,6 +111,9 @@ impl NameServer {
                 self.0.lock().values.remove(&(table, key));
                 Ok(())
             }),
+            ListClusterTopics::CODE => decoded(&frame, |ListClusterTopics { cluster }| {
+                Ok(self.topics(|broker| broker.cluster == cluster))
+            }),
             _ => {
                 let serving = Serving { server: self.clone(), call };
                 return dispatch(&serving, &serving.call.peer.connection, frame);
@@ -116,6 +125,14 @@ impl NameServer {
     /// The names of the running brokers that have a topic.
     pub fn hosts(&self, topic: &str) -> Vec<String> {
         self.0.lock().live.hosts(topic).map(|(_, broker)| broker.broker_name.clone()).collect()
+    }
+
+    fn topics(&self, is_wanted: impl Fn(&BrokerData) -> bool) -> Json<TopicList> {
+        let state = self.0.lock();
+        let routes = state.served();
+        let hosted =
+            routes.queues.keys().filter(|topic| routes.hosts(topic).any(|(_, broker)| is_wanted(broker)));
+        Json(TopicList { topic_list: hosted.cloned().collect() })
     }
 
     fn route(&self, topic: &str, zone: Option<&str>) -> Result<TopicRoute, Refusal> {
@@ -180,23 +197,26 @@ impl Handler for Serving {
 
     fn get_cluster_info(&self, _: GetClusterInfo, _: Responder<GetClusterInfo>) {
         let broker_addr_table = self.server.0.lock().served().brokers.clone();
-        let names: Vec<_> = broker_addr_table.keys().cloned().collect();
-        let cluster_addr_table =
-            (!names.is_empty()).then(|| (CLUSTER_NAME.into(), names)).into_iter().collect();
+        let mut cluster_addr_table = BTreeMap::<_, Vec<_>>::new();
+        for (name, broker) in &broker_addr_table {
+            cluster_addr_table.entry(broker.cluster.clone()).or_default().push(name.clone());
+        }
         let info = ClusterInfo { broker_addr_table, cluster_addr_table };
         self.call.respond(with_body(fastjson::to_vec_with_bare_keys(&info)));
     }
 
     fn list_topics(&self, _: ListTopics, _: Responder<ListTopics>) {
-        let state = self.server.0.lock();
-        let routes = state.served();
-        let hosted = routes.queues.keys().filter(|topic| routes.hosts(topic).next().is_some());
-        self.call.answer(Ok(Json(TopicList { topic_list: hosted.cloned().collect() })));
+        self.call.answer(Ok(self.server.topics(|_| true)));
     }
 
     fn delete_route(&self, request: DeleteRoute, _: Responder<DeleteRoute>) {
-        if request.cluster.is_empty() || request.cluster == CLUSTER_NAME {
+        if request.cluster.is_empty() {
             self.server.delete_topic(&request.topic);
+        } else {
+            let Routes { brokers, queues } = &mut self.server.0.lock().live;
+            let is_elsewhere =
+                |name: &String| brokers.get(name).is_none_or(|own| own.cluster != request.cluster);
+            queues.entry(request.topic).and_modify(|hosts| hosts.retain(|name, _| is_elsewhere(name)));
         }
         self.call.answer(Ok(()));
     }

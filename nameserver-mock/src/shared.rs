@@ -12,8 +12,6 @@ use crate::request::RequestLog;
 use crate::server::MemoryNetwork;
 use crate::{Fault, MockClusterBuilder, Request};
 
-pub(crate) const CLUSTER_NAME: &str = "DefaultCluster";
-
 pub(crate) type Hook = Arc<dyn Fn(&Request) -> Option<Fault> + Send + Sync>;
 
 /// What all servers of one cluster have in common.

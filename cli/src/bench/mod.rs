@@ -58,8 +58,9 @@ pub struct Bench {
 
 impl Bench {
     pub async fn run(self, connection: &Connection) -> Result {
-        let builder =
-            DefaultProducer::builder("liftmq-bench").client(&connection.client()?).on_event(connection::warn);
+        let builder = DefaultProducer::builder("liftmq-bench")
+            .client(&connection.client().await?)
+            .on_event(connection::warn);
         let builder = builder.topic(&self.topic).timeout(Duration::from_secs(10));
         let producer = builder.compression(Compression::None).batching(!self.no_batching).build()?;
         producer.start().await?;

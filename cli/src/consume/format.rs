@@ -5,7 +5,9 @@ use std::io::{IsTerminal, Write};
 use clap::Args;
 use liftmq::Received;
 
+use crate::json::Context;
 use crate::parse::{self, Unescaped};
+use crate::table::Style;
 use crate::{json, text, time};
 
 type Render = fn(&Received) -> String;
@@ -90,23 +92,33 @@ pub struct Format {
     raw: bool,
 }
 
+impl From<Style> for Format {
+    fn from(Style { json }: Style) -> Self {
+        Self { json, format: None, delimiter: Unescaped(b"\n".into()), raw: false }
+    }
+}
+
 impl Format {
+    pub fn style(&self) -> Style {
+        Style { json: self.json }
+    }
+
     /// Whether no flag has chosen a format, so that a command may show a table instead.
     pub fn is_default(&self) -> bool {
         !self.json && self.format.is_none()
     }
 
     /// A function that appends a message, as stdout should get it.
-    pub fn printer(&self) -> impl Fn(&mut Vec<u8>, &Received) {
+    pub fn printer(&self) -> impl Fn(&mut Vec<u8>, &Received, Context<'_>) {
         let escapes = !self.raw && std::io::stdout().is_terminal();
         let pieces = self.format.as_ref().map_or(&[Piece::Body][..], |template| &template.0);
-        move |out, message| {
+        move |out, message, context| {
             let value = |out: &mut Vec<u8>, bytes: &[u8]| match escapes {
                 true => drop(out.write_all(text::escape(bytes).as_bytes())),
                 false => out.extend_from_slice(bytes),
             };
             if self.json {
-                json::append_message(out, message);
+                json::append_message(out, message, context);
             } else {
                 for piece in pieces {
                     match piece {

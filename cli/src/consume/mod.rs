@@ -1,21 +1,26 @@
 //! `liftmq consume`.
 
+mod ends;
 pub mod format;
+mod route;
 mod source;
 mod tail;
 
-use std::collections::HashMap;
-use std::time::Duration;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, SystemTime};
 
 use clap::Args;
+use ends::Ends;
 use format::Format;
 use liftmq::admin::QueueRange;
 use liftmq::{Admin, Client, ErrorKind, Filter, PullConsumer, PushConsumer, Queue, SeekTo, StartFrom};
+use route::Route;
 use source::Source;
 use tokio::time::Instant;
 
 use crate::connection::{self, Connection};
 use crate::failure::{Failure, Result, failed};
+use crate::json::Context;
 use crate::parse::{self, QueueName};
 use crate::time::{self, Position};
 use crate::{interrupt, text};
@@ -23,6 +28,26 @@ use crate::{interrupt, text};
 /// Every broker has this group, so reading under it creates nothing.
 const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
 const CHECK_INTERVAL: Duration = Duration::from_millis(50);
+
+#[derive(Args, serde::Serialize)]
+pub struct Selection {
+    /// Only messages with one of these tags, such as 'eu || us'
+    #[arg(long, value_name = "TAGS")]
+    filter: Option<String>,
+    /// Only messages whose properties meet this SQL92 condition
+    #[arg(long, value_name = "CONDITION", conflicts_with = "filter")]
+    sql: Option<String>,
+}
+
+impl Selection {
+    pub fn filter(&self) -> Filter {
+        self.sql.as_ref().map_or_else(|| Filter::tags(self.filter.as_deref().unwrap_or("*")), Filter::sql)
+    }
+
+    pub fn takes_all(&self) -> bool {
+        self.filter.is_none() && self.sql.is_none()
+    }
+}
 
 #[derive(Args)]
 #[command(after_help = "Without --group it joins nothing and commits nothing. With it, it commits only \
@@ -40,12 +65,12 @@ pub struct Consume {
     /// Start at the topic's newest N messages, counted before any filter
     #[arg(long, value_name = "N", conflicts_with_all = ["from", "group"])]
     last: Option<u64>,
-    /// Only messages with one of these tags, such as 'eu || us'
-    #[arg(long, value_name = "TAGS")]
-    filter: Option<String>,
-    /// Only messages whose properties meet this SQL92 condition
-    #[arg(long, value_name = "CONDITION", conflicts_with = "filter")]
-    sql: Option<String>,
+    /// Only messages stored before this time, and exit once they are read
+    #[arg(long, value_name = "TIME", value_parser = time::time, allow_hyphen_values = true)]
+    #[arg(conflicts_with_all = ["last", "group"])]
+    until: Option<SystemTime>,
+    #[command(flatten)]
+    selection: Selection,
     /// Read only this queue; repeatable
     #[arg(short, long, value_name = "BROKER/ID", value_parser = parse::queue, conflicts_with = "group")]
     queue: Vec<QueueName>,
@@ -70,45 +95,41 @@ pub struct Consume {
 
 impl Consume {
     pub async fn run(self, connection: &Connection) -> Result {
-        let client = connection.client()?;
-        let admin = Admin::builder().client(&client).on_event(drop).build()?;
-        admin.start().await?;
-        let interrupted = interrupt::listen()?;
+        let target = connection.target().await?;
+        let (client, admin, interrupted) = (&target.client, target.admin().await?, interrupt::listen()?);
         let opening = async {
-            let ranges = self.ranges(&admin).await?;
+            // A member would wait for a missing topic, which here is more likely a slip of the keyboard.
+            let route = Route::watch(client, &self.topic).await?;
+            let needs_ranges = self.last.is_some() || self.exit_at_end;
+            let ranges = if needs_ranges { self.ranges(&admin, &route).await? } else { Vec::new() };
+            let ends =
+                if self.exit_at_end { Some(Ends::of(&admin, &ranges, self.until).await?) } else { None };
             let source = match &self.group {
-                Some(group) => self.join(&client, group).await?,
-                None => self.read_alone(&client, &admin, &ranges).await?,
+                Some(group) => self.join(client, group).await?,
+                None => self.read_alone(client, &admin, &route, &ranges).await?,
             };
-            Ok::<_, Failure>((source, ranges))
+            Ok::<_, Failure>((source, route, ends))
         };
         let Some(opened) = interrupted.run_until_cancelled(opening).await else { return Ok(()) };
-        let (mut source, ranges) = opened?;
-        let printed = interrupted.run_until_cancelled(self.print(&mut source, &admin, ranges)).await;
+        let (mut source, route, ends) = opened?;
+        let printed = interrupted.run_until_cancelled(self.print(&mut source, &admin, route, ends)).await;
         source.close().await.and(printed.unwrap_or(Ok(())))
     }
 
-    /// What the chosen queues hold now, if a flag needs to know.
-    async fn ranges(&self, admin: &Admin) -> Result<Vec<QueueRange>> {
-        if self.last.is_none() && !self.exit_at_end {
-            return Ok(Vec::new());
-        }
-        let mut ranges = admin.queue_ranges(&self.topic).await?.complete()?;
-        let chosen = self.choose(ranges.iter().map(|range| range.queue.clone()).collect())?;
+    /// What the chosen queues hold now. A topic may have others, which are written to and cannot be read.
+    async fn ranges(&self, admin: &Admin, route: &Route) -> Result<Vec<QueueRange>> {
+        let (mut ranges, chosen) =
+            (admin.queue_ranges(&self.topic).await?.complete()?, self.choose(&route.queues)?);
         ranges.retain(|range| range.messages() > 0 && chosen.contains(&range.queue));
         Ok(ranges)
     }
 
-    fn choose(&self, queues: Vec<Queue>) -> Result<Vec<Queue>> {
+    fn choose(&self, queues: &[Queue]) -> Result<BTreeSet<Queue>> {
         if self.queue.is_empty() {
-            Ok(queues)
+            Ok(queues.iter().cloned().collect())
         } else {
-            self.queue.iter().map(|name| name.find(&queues)).collect()
+            self.queue.iter().map(|name| name.find(queues)).collect()
         }
-    }
-
-    fn filter(&self) -> Filter {
-        self.sql.as_ref().map_or_else(|| Filter::tags(self.filter.as_deref().unwrap_or("*")), Filter::sql)
     }
 
     fn start(&self) -> StartFrom {
@@ -119,16 +140,19 @@ impl Consume {
         }
     }
 
-    async fn read_alone(&self, client: &Client, admin: &Admin, ranges: &[QueueRange]) -> Result<Source> {
+    async fn read_alone(
+        &self,
+        client: &Client,
+        admin: &Admin,
+        route: &Route,
+        ranges: &[QueueRange],
+    ) -> Result<Source> {
         let builder = PullConsumer::builder(TOOLS_GROUP).client(client).on_event(connection::warn);
         let consumer = builder.local_offsets().start_from(self.start()).build()?;
         consumer.start().await?;
-        let queues = self.choose(consumer.queues(&self.topic).await?)?;
-        // A topic may have queues that are written to and cannot be read.
-        let ranges: Vec<_> = ranges.iter().filter(|range| queues.contains(&range.queue)).cloned().collect();
-        consumer.assign(queues, self.filter()).await?;
+        consumer.assign(self.choose(&route.queues)?, self.selection.filter()).await?;
         if let Some(count) = self.last {
-            for (queue, offset) in tail::starts(admin, &ranges, count).await? {
+            for (queue, offset) in tail::starts(admin, ranges, count).await? {
                 consumer.seek(&queue, SeekTo::Offset(offset)).await?;
             }
         }
@@ -136,15 +160,8 @@ impl Consume {
     }
 
     async fn join(&self, client: &Client, group: &str) -> Result<Source> {
-        // A member would wait for a missing topic, which here is more likely a slip of the keyboard.
-        let scout =
-            PullConsumer::builder(TOOLS_GROUP).client(client).on_event(drop).local_offsets().build()?;
-        scout.start().await?;
-        scout.queues(&self.topic).await?;
-        scout.shutdown().await?;
-
         let mut builder = PushConsumer::builder(group).client(client).on_event(connection::warn);
-        builder = builder.subscribe(&self.topic, self.filter()).start_from(self.start());
+        builder = builder.subscribe(&self.topic, self.selection.filter()).start_from(self.start());
         if self.orderly {
             builder = builder.orderly();
         }
@@ -158,8 +175,8 @@ impl Consume {
     }
 
     /// Positions pass filtered messages too, which the offsets of printed ones would not show.
-    async fn strike_off_read(&self, source: &Source, admin: &Admin, unread: &mut Vec<QueueRange>) -> Result {
-        let mut positions = HashMap::new();
+    async fn positions(&self, source: &Source, admin: &Admin) -> Result<BTreeMap<Queue, u64>> {
+        let mut positions = BTreeMap::new();
         match source {
             Source::Alone(consumer) => {
                 for queue in consumer.assignment() {
@@ -173,19 +190,72 @@ impl Consume {
                 positions.extend(lags.into_iter().map(|lag| (lag.queue, lag.committed)));
             }
         }
-        unread.retain(|range| positions.get(&range.queue).is_some_and(|position| *position < range.end));
+        Ok(positions)
+    }
+
+    /// Reads any of `route`'s queues that are not being read. A group's rebalancing does that by itself.
+    async fn take_up_queues(&self, source: &Source, route: &mut Route) -> Result<(), liftmq::Error> {
+        let Source::Alone(consumer) = source else { return Ok(()) };
+        let assigned = BTreeSet::from_iter(consumer.assignment());
+        if self.queue.is_empty() && route.queues.iter().any(|queue| !assigned.contains(queue)) {
+            consumer.assign(route.queues.clone(), self.selection.filter()).await?;
+        }
+        // It may be on a broker that was down, and so hold older messages than were asked for.
+        let start = match (self.from, self.last) {
+            (Position::First, None) => SeekTo::First,
+            (Position::Time(time), _) => SeekTo::Time(time),
+            _ => SeekTo::Time(route.first_seen_at),
+        };
+        for queue in route.queues.iter().filter(|_| self.queue.is_empty()) {
+            if !route.known.contains(queue) {
+                consumer.seek(queue, start).await?;
+                route.known.insert(queue.clone());
+            }
+        }
         Ok(())
     }
 
+    /// Returns whether all is read.
+    async fn has_ended(&self, source: &Source, admin: &Admin, ends: &mut Ends) -> Result<bool> {
+        let positions = self.positions(source, admin).await?;
+        let has_ended = ends.strike_off(&positions)?;
+        // What a queue has beyond the time would be fetched only to be dropped.
+        if let (Source::Alone(consumer), Some(_)) = (source, self.until)
+            && !has_ended
+            && ends.unread().count() < positions.len()
+        {
+            // If a queue is not listed just now, all stay assigned.
+            let _ = consumer.assign(ends.unread().cloned(), self.selection.filter()).await;
+        }
+        Ok(has_ended)
+    }
+
     /// Waits only between batches, so that dropping it leaves no line written and not finished.
-    async fn print(&self, source: &mut Source, admin: &Admin, mut unread: Vec<QueueRange>) -> Result {
+    async fn print(
+        &self,
+        source: &mut Source,
+        admin: &Admin,
+        mut route: Route,
+        mut ends: Option<Ends>,
+    ) -> Result {
         let (printer, mut out) = (self.format.printer(), Vec::new());
         let (mut wanted, mut last_message) = (self.count.unwrap_or(u64::MAX), Instant::now());
         let mut last_check = None::<Instant>;
         while wanted > 0 {
-            if self.exit_at_end && last_check.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL) {
-                self.strike_off_read(source, admin, &mut unread).await?;
-                if unread.is_empty() {
+            // With an end in sight, later queues are no part of what is to be read.
+            if let (None, Ok(queues)) = (&ends, route.updates.try_recv()) {
+                route.queues = queues;
+                if let Err(error) = self.take_up_queues(source, &mut route).await {
+                    note!("warning: {error}");
+                }
+            }
+            if ends.is_none() && self.until.is_some_and(|until| until <= SystemTime::now()) {
+                ends = Some(Ends::of(admin, &self.ranges(admin, &route).await?, self.until).await?);
+            }
+            if let Some(ends) =
+                ends.as_mut().filter(|_| last_check.is_none_or(|at| at.elapsed() >= CHECK_INTERVAL))
+            {
+                if self.has_ended(source, admin, ends).await? {
                     break;
                 }
                 last_check = Some(Instant::now());
@@ -194,8 +264,15 @@ impl Consume {
                 Ok(Some(batch)) => {
                     let mut written = 0;
                     while let Some(message) = batch.get(written).filter(|_| wanted > 0) {
-                        printer(&mut out, message);
-                        (written, wanted) = (written + 1, wanted - 1);
+                        written += 1;
+                        if self.until.is_none_or(|until| message.stored_at() < until) {
+                            printer(
+                                &mut out,
+                                message,
+                                Context { queues: &route.queues, ..Context::default() },
+                            );
+                            wanted -= 1;
+                        }
                     }
                     text::write(&out)?;
                     out.clear();

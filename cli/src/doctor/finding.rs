@@ -59,12 +59,3 @@ impl Findings {
 pub fn shell_word(name: &str) -> String {
     if name.contains('|') { format!("'{name}'") } else { name.into() }
 }
-
-/// The first few, and how many more there are.
-pub fn some_of(items: impl IntoIterator<Item = impl ToString>) -> String {
-    let items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
-    match items.split_at_checked(6) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
-        _ => items.join(", "),
-    }
-}

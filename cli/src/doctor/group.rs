@@ -3,56 +3,59 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use liftmq::admin::{GroupInfo, Membership, QueueLag};
+use liftmq::admin::{GroupInfo, GroupStatus, QueueLag};
 use liftmq::{Admin, Error, Queue};
 
-use super::finding::{Findings, shell_word, some_of};
+use super::finding::{Findings, shell_word};
 use crate::failure::Result;
-use crate::text::counted;
+use crate::text::{counted, some_of};
 
 /// A group at one moment.
 pub struct Look {
     pub group: String,
-    pub membership: Membership,
-    lags: Vec<QueueLag>,
+    /// With only the queues that are examined.
+    pub status: GroupStatus,
 }
 
 impl Look {
     pub async fn take(admin: &Admin, group: &str, topic: Option<&str>) -> Result<Self, Error> {
-        let (membership, lags) = tokio::try_join!(admin.members(group), admin.lag(group, None))?;
-        let (membership, mut lags) = (membership.value, lags.value);
+        let mut status = admin.group_status(group, None).await?.value;
+        let membership = &status.membership;
         let is_read = |name: &str| {
             name.starts_with("%RETRY%")
                 || membership.members.is_empty()
                 || membership.subscriptions.iter().any(|subscription| subscription.topic == name)
         };
-        lags.retain(|lag| is_read(lag.queue.topic()) && topic.is_none_or(|topic| topic == lag.queue.topic()));
-        Ok(Self { group: group.into(), membership, lags })
+        let is_examined = |name: &str| is_read(name) && topic.is_none_or(|topic| topic == name);
+        status.queues.retain(|queue| is_examined(queue.lag.queue.topic()));
+        Ok(Self { group: group.into(), status })
+    }
+
+    fn lags(&self) -> impl Iterator<Item = &QueueLag> {
+        self.status.queues.iter().map(|queue| &queue.lag)
     }
 
     fn shares_queues(&self) -> bool {
-        !self.membership.members.is_empty() && !self.membership.broadcasts
+        !self.status.membership.members.is_empty() && !self.status.membership.broadcasts
     }
 
     fn owner(&self, queue: &Queue) -> Option<&str> {
-        let mut members = self.membership.members.iter();
-        let owner =
-            members.find(|member| member.report.as_ref().is_ok_and(|report| report.queues.contains(queue)));
-        owner.map(|member| member.client_id.as_str())
+        self.status.membership.owner(queue).map(|member| member.client_id.as_str())
     }
 
     /// None, unless every member has said which queues it has.
     fn unowned(&self) -> BTreeSet<&Queue> {
-        let all_told = self.membership.members.iter().all(|member| member.report.is_ok());
+        let all_told = self.status.membership.members.iter().all(|member| member.report.is_ok());
         // Members learn of their retry topic late, which matters only once it has messages.
         let matters = |lag: &&QueueLag| lag.lag() > 0 || !lag.queue.topic().starts_with("%RETRY%");
-        let queues = self.lags.iter().filter(matters).map(|lag| &lag.queue);
-        let is_known = self.shares_queues() && !self.membership.pops && all_told;
+        let queues = self.lags().filter(matters).map(|lag| &lag.queue);
+        let is_known = self.shares_queues() && !self.status.membership.pops && all_told;
         queues.filter(|queue| is_known && self.owner(queue).is_none()).collect()
     }
 
     pub fn needs_second_look(&self) -> bool {
-        self.shares_queues() && (self.lags.iter().any(|lag| lag.lag() > 0) || !self.unowned().is_empty())
+        let has_failures = self.status.retries > 0 || self.status.is_failing();
+        self.shares_queues() && (self.status.lag() > 0 || has_failures || !self.unowned().is_empty())
     }
 
     pub fn check_settings(&self, settings: &[GroupInfo], findings: &mut Findings) -> Result {
@@ -71,7 +74,7 @@ impl Look {
     }
 
     pub fn check_members(&self, findings: &mut Findings) -> Result {
-        let (group, members) = (&self.group, &self.membership.members);
+        let (group, members) = (&self.group, &self.status.membership.members);
         for same in
             members.chunk_by(|one, next| one.client_id == next.client_id).filter(|same| same.len() > 1)
         {
@@ -127,11 +130,11 @@ impl Look {
                 "Members must have distinct client ids, the same subscriptions and the same allocation strategy.",
             )?;
         }
-        for lag in self.lags.iter().filter(|lag| self.shares_queues() && !unowned.contains(&lag.queue)) {
+        for lag in self.lags().filter(|lag| self.shares_queues() && !unowned.contains(&lag.queue)) {
             let stood = |before: &QueueLag| {
                 before.queue == lag.queue && before.committed == lag.committed && before.lag() > 0
             };
-            if !earlier.lags.iter().any(stood) {
+            if !earlier.lags().any(stood) {
                 continue;
             }
             let Some(message) = self.first_wanted(admin, lag).await else { continue };
@@ -152,7 +155,7 @@ impl Look {
             return Some("it".into());
         };
         let subscription =
-            self.membership.subscriptions.iter().find(|found| found.topic == lag.queue.topic());
+            self.status.membership.subscriptions.iter().find(|found| found.topic == lag.queue.topic());
         let tags = subscription.map_or(&[][..], |subscription| &subscription.tags);
         let mut messages = page.messages.iter();
         match messages.find(|message| tags.is_empty() || tags.iter().any(|tag| Some(&**tag) == message.tag()))
@@ -165,8 +168,8 @@ impl Look {
 
     /// A group without members is a fault only if it is the one that was asked about.
     pub fn sum_up(&self, is_named: bool, findings: &mut Findings) -> Result {
-        let (group, members) = (&self.group, self.membership.members.len());
-        let waiting: u64 = self.lags.iter().map(QueueLag::lag).sum();
+        let (group, members) = (&self.group, self.status.membership.members.len());
+        let waiting = self.status.waiting();
         let text = format!(
             "group {group} has {}, and {} waiting",
             counted(members, "member"),

@@ -1,5 +1,6 @@
 //! `liftmq doctor`.
 
+mod failures;
 mod finding;
 mod group;
 mod servers;
@@ -15,15 +16,14 @@ use liftmq::{Error, ErrorKind};
 
 use crate::failure::{Result, failed};
 use crate::operate::Operator;
+use crate::operate::status::PARALLEL_GROUPS;
 use crate::table::Style;
 use crate::text::counted;
 use crate::time;
 
-const PARALLEL_GROUPS: usize = 16;
-
 #[derive(Args)]
 #[command(
-    after_help = "Checks name servers, brokers, credentials, topics, and groups' members and offsets. \
+    after_help = "Checks name servers, brokers, credentials, topics, and groups' members, offsets and failures. \
     It changes nothing, and exits 1 if it finds a fault."
 )]
 pub struct Doctor {
@@ -33,7 +33,7 @@ pub struct Doctor {
     /// Examine only this group [default: all]
     #[arg(short, long)]
     group: Option<String>,
-    /// How long an offset must stand still, or a queue have no owner, to be a fault
+    /// How long to watch a group that is behind or has failures
     #[arg(short, long, value_name = "DURATION", default_value = "10s", value_parser = time::duration)]
     wait: Duration,
     #[command(flatten)]
@@ -82,7 +82,7 @@ impl Doctor {
         }
 
         let first = self.look_at(with, &groups, findings).await?;
-        let subscriptions = first.iter().flat_map(|look| &look.membership.subscriptions);
+        let subscriptions = first.iter().flat_map(|look| &look.status.membership.subscriptions);
         let topics: BTreeSet<_> = subscriptions.map(|subscription| &subscription.topic).collect();
         for topic in topics.into_iter().filter(|_| self.topic.is_none()) {
             servers::check_topic(&with.admin, topic, findings).await?;
@@ -134,7 +134,7 @@ impl Doctor {
         findings: &mut Findings,
     ) -> Result {
         let (look, faults) = (later.unwrap_or(earlier), findings.faults);
-        let (group, membership) = (&look.group, &look.membership);
+        let (group, membership) = (&look.group, &look.status.membership);
         if self.group.is_some() || !membership.members.is_empty() {
             match with.admin.describe_group(group).await {
                 Ok(settings) => look.check_settings(&settings.value, findings)?,
@@ -155,6 +155,7 @@ impl Doctor {
         if let Some(later) = later {
             later.check_progress(&with.admin, earlier, self.wait, findings).await?;
         }
+        failures::check(group, &look.status, later.map(|_| (&earlier.status, self.wait)), findings)?;
         if findings.faults == faults { look.sum_up(self.group.is_some(), findings) } else { Ok(()) }
     }
 }

@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 use liftmq::admin::BrokerInfo;
 use liftmq::{Admin, ErrorKind};
 
-use super::finding::{Findings, shell_word, some_of};
+use super::finding::{Findings, shell_word};
 use crate::failure::Result;
 use crate::operate::cluster::disk_percent;
-use crate::text::counted;
+use crate::text::{counted, some_of};
 
 /// Where a broker stops taking messages, by default.
 const FULL_DISK_PERCENT: u64 = 90;
@@ -40,7 +40,11 @@ pub async fn check_name_servers(admin: &Admin, findings: &mut Findings) -> Resul
                 "Put every name server in each broker's namesrvAddr.",
             )?,
             Ok(listed) => {
-                findings.ok("name-server", format!("{address} lists {}", counted(listed.len(), "broker")))?
+                let clusters = some_of(BTreeSet::from_iter(listed.values()));
+                findings.ok(
+                    "name-server",
+                    format!("{address} lists {} in {clusters}", counted(listed.len(), "broker")),
+                )?
             }
         }
     }
@@ -129,6 +133,14 @@ pub async fn check_topic(admin: &Admin, topic: &str, findings: &mut Findings) ->
     {
         let text = format!("topic {topic} has queues on {} that are written and cannot be read", info.broker);
         findings.fault("closed-topic", text, remedy)?;
+    }
+    let clusters = BTreeSet::from_iter(brokers.iter().map(|info| &info.cluster));
+    if clusters.len() > 1 {
+        findings.warning(
+            "split-topic",
+            format!("topic {topic} is in the clusters {}, so sends go to each", some_of(clusters)),
+            "If one is a mistake, copy its messages to the other, and `liftmq topic delete` it with --cluster.",
+        )?;
     }
     if findings.faults == faults {
         let queues: u32 = brokers.iter().map(|info| info.read_queues).sum();

@@ -3,14 +3,15 @@
 use std::collections::BTreeSet;
 
 use clap::{Args, Subcommand};
-use liftmq::admin::{GroupSettings, MemberInfo, QueueLag, SubscriptionInfo};
+use liftmq::admin::{GroupSettings, MemberInfo, SubscriptionInfo, is_system_group};
 
-use super::reset::ResetCommand;
-use super::{Consent, Operator, system};
+use super::mode::Mode;
+use super::reset::{CopyOffsets, ResetCommand};
+use super::status::{self, ACTIVITY, HEALTH};
+use super::{Consent, Operator};
 use crate::failure::{Result, usage};
 use crate::table::{Style, Table};
-use crate::text::{self, counted, thousands};
-use crate::time;
+use crate::text::{self, counted};
 
 #[derive(Args)]
 pub struct Group {
@@ -30,23 +31,27 @@ enum Command {
         #[arg(short, long)]
         all: bool,
     },
-    /// Show a group's settings, and its members with their subscriptions and queues
+    /// Show a group's settings, members, queues and failures
     Describe {
         /// The group
         group: String,
     },
     /// Change a group's settings, and keep those that are not named
     Update(Changes),
-    /// Show how far a group is behind in each queue
+    /// Show how far a group is behind in each queue, or list all groups with the worst first
     Lag {
-        /// The group
-        group: String,
+        /// The group [default: a line for each]
+        group: Option<String>,
         /// Only this topic
         #[arg(short, long)]
         topic: Option<String>,
     },
-    /// Move a group's offsets on a topic, backwards or forwards
+    /// Move a group's offsets, backwards or forwards
     Reset(ResetCommand),
+    /// Give a group the offsets of another
+    CopyOffsets(CopyOffsets),
+    /// Show or set whether 5.x brokers tell a group to pull or to pop
+    Mode(Mode),
     /// Delete a group and its offsets
     Delete {
         /// The group
@@ -96,7 +101,14 @@ impl Group {
                 with.require_group(&changes.group).await?;
                 changes.apply(with, "updated").await
             }
-            Command::Lag { group, topic } => lag(with, &group, topic.as_deref(), self.style).await,
+            Command::Lag { group: Some(group), topic } => {
+                status::lag(with, &group, topic.as_deref(), self.style).await
+            }
+            Command::Lag { group: None, topic } => {
+                status::lag_of_all(with, topic.as_deref(), self.style).await
+            }
+            Command::CopyOffsets(copy) => copy.run(with, self.style).await,
+            Command::Mode(mode) => mode.run(with, self.style).await,
             Command::Reset(reset) => reset.run(with, self.style).await,
             Command::Delete { group, consent } => delete(with, &group, &consent).await,
         }
@@ -105,7 +117,7 @@ impl Group {
 
 async fn list(with: &Operator, all: bool, style: Style) -> Result {
     let mut groups = with.take(with.admin.groups().await)?;
-    groups.retain(|group| all || !system::is_group(group));
+    groups.retain(|group| all || !is_system_group(group));
     super::print_names("group", &groups, style)
 }
 
@@ -114,9 +126,13 @@ fn shown(subscriptions: &[SubscriptionInfo]) -> Vec<String> {
 }
 
 async fn describe(with: &Operator, group: &str, style: Style) -> Result {
-    let (exists, settings, membership) =
-        tokio::join!(with.require_group(group), with.admin.describe_group(group), with.admin.members(group));
-    let ((), settings, membership) = (exists?, with.take(settings)?, with.take(membership)?);
+    let (exists, settings, status) = tokio::join!(
+        with.require_group(group),
+        with.admin.describe_group(group),
+        with.admin.group_status(group, None)
+    );
+    let ((), settings, status) = (exists?, with.take(settings)?, with.take(status)?);
+    let (membership, queues) = (&status.membership, status::queue_table(&status, false));
     let brokers = (settings.iter())
         .map(|info| row![info.broker, info.enabled, info.may_broadcast, info.max_retries, info.retry_queues]);
     let brokers = Table::new("broker enabled may_broadcast max_retries retry_queues", brokers);
@@ -127,9 +143,11 @@ async fn describe(with: &Operator, group: &str, style: Style) -> Result {
                 true => report.queues.iter().map(ToString::to_string).collect(),
                 false => serde_json::Value::from(report.queues.len()),
             });
-            row![client_id, address, language, queues, report.map(|report| shown(&report.subscriptions))]
+            let row =
+                row![client_id, address, language, queues, report.map(|report| shown(&report.subscriptions))];
+            [row, status::activity_cells(report.and_then(|report| report.activity(None)))].concat()
         });
-    let members = Table::new("client_id address language queues subscriptions", members);
+    let members = Table::new("client_id address language queues subscriptions", members).and(ACTIVITY);
     let mode = match (membership.members.is_empty(), membership.broadcasts, membership.pops) {
         (true, ..) => "offline",
         (_, true, _) => "broadcast",
@@ -138,33 +156,27 @@ async fn describe(with: &Operator, group: &str, style: Style) -> Result {
     };
     let subscriptions = shown(&membership.subscriptions);
     if style.json {
-        let whole = row![group, mode, subscriptions, brokers.to_json(), members.to_json()];
-        return Table::new("group mode subscriptions brokers members", [whole]).print(style);
+        let mut whole =
+            row![group, mode, subscriptions, brokers.to_json(), members.to_json(), queues.to_json()];
+        whole.extend(row![status.lag(), status::seconds(status.oldest_age())]);
+        whole.extend(status::health_cells(&status));
+        let columns = "group mode subscriptions brokers members queues lag oldest_age_s";
+        return Table::new(columns, [whole]).and(HEALTH).print(style);
     }
-    text::write(format!("{}\n", brokers.render()).as_bytes())?;
-    if membership.members.is_empty() {
-        return say!("No member is online.");
+    let tables =
+        [(brokers, settings.len()), (members, membership.members.len()), (queues, status.queues.len())];
+    for (table, _) in tables.into_iter().filter(|(_, rows)| *rows > 0) {
+        text::write(format!("{}\n", table.render()).as_bytes())?;
     }
-    text::write(format!("{}\n", members.render()).as_bytes())?;
-    say!(
-        "{} in {mode} mode. The brokers go by: {}",
-        counted(membership.members.len(), "member"),
-        subscriptions.join(", ")
-    )
-}
-
-async fn lag(with: &Operator, group: &str, topic: Option<&str>, style: Style) -> Result {
-    let (exists, lags) = tokio::join!(with.require_group(group), with.admin.lag(group, topic));
-    let ((), lags) = (exists?, with.take(lags)?);
-    let rows = lags.iter().map(|lag @ QueueLag { queue, .. }| {
-        let stored_at = lag.last_consumed_stored_at.map(time::show);
-        row![queue.topic(), queue.broker(), queue.id(), lag.committed, lag.end, lag.lag(), stored_at]
-    });
-    Table::new("topic broker queue committed end lag read_up_to", rows).print(style)?;
-    if !style.json {
-        note!("Total lag: {}", thousands(lags.iter().map(QueueLag::lag).sum()));
-    }
-    Ok(())
+    match membership.members.len() {
+        0 => say!("No member is online."),
+        count => say!(
+            "{} in {mode} mode. The brokers go by: {}",
+            counted(count, "member"),
+            subscriptions.join(", ")
+        ),
+    }?;
+    say!("{}", status::summary(&status))
 }
 
 async fn delete(with: &Operator, group: &str, consent: &Consent) -> Result {
@@ -179,7 +191,7 @@ async fn delete(with: &Operator, group: &str, consent: &Consent) -> Result {
         let members = counted(membership.value.members.len(), "live member");
         plan += &format!(". It has {members}, whose heartbeats may create it again");
     }
-    consent.ask(&(plan + "."))?;
+    consent.ask(with, &(plan + "."))?;
     with.admin.delete_group(group).await?;
     note!("deleted group {group}; its retry and dead-letter topics stay");
     Ok(())

@@ -135,7 +135,7 @@ impl Find {
 }
 
 /// Hands over a page at a time, and warns of messages that cannot be read.
-pub async fn read_range(
+async fn read_range(
     admin: &Admin,
     queue: &Queue,
     mut offsets: std::ops::Range<u64>,
@@ -166,9 +166,9 @@ fn print_found(messages: &[Received], format: &Format) -> Result {
     text::write(Table::new("stored_at queue offset id tag keys body", rows).render().as_bytes())
 }
 
-pub fn print_formatted(messages: &[Received], format: &Format) -> Result {
+fn print_formatted(messages: &[Received], format: &Format) -> Result {
     let (printer, mut out) = (format.printer(), Vec::new());
-    messages.iter().for_each(|message| printer(&mut out, message));
+    messages.iter().for_each(|message| printer(&mut out, message, Default::default()));
     text::write(&out)
 }
 

@@ -1,12 +1,19 @@
 //! What the commands that operate a cluster share.
 
+pub mod acl;
+pub mod broker;
 pub mod cluster;
+mod copy;
 pub mod dlq;
+mod drain;
 pub mod group;
 pub mod message;
+mod mode;
+pub mod producers;
 mod reset;
-pub mod system;
+pub mod status;
 pub mod topic;
+pub mod topology;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -14,25 +21,23 @@ use std::io::{self, IsTerminal, Write};
 
 use clap::Args;
 use liftmq::Admin;
-use liftmq::admin::{Missing, Partial};
+use liftmq::admin::{Missing, Partial, is_system_group};
 
-use crate::connection::Connection;
 use crate::failure::{Result, failed, usage};
 use crate::table::{Style, Table};
+use crate::target::{Target, answer_to};
 use crate::text;
 
 /// An admin, and the brokers that have failed to answer it.
 pub struct Operator {
     pub admin: Admin,
+    target: Target,
     missing: RefCell<BTreeMap<String, Missing>>,
 }
 
 /// Runs a command, which prints what it can, and then fails it if a broker was missing.
-pub async fn operate(connection: &Connection, command: impl AsyncFnOnce(&Operator) -> Result) -> Result {
-    // Failed connections are not warned of, since each call reports its own.
-    let admin = Admin::builder().client(&connection.client()?).on_event(drop).build()?;
-    admin.start().await?;
-    let operator = Operator { admin, missing: RefCell::default() };
+pub async fn operate(target: Target, command: impl AsyncFnOnce(&Operator) -> Result) -> Result {
+    let operator = Operator { admin: target.admin().await?, target, missing: RefCell::default() };
     let result = command(&operator).await;
     let missing = operator.take_missing();
     missing.iter().for_each(|missing| note!("warning: {missing}"));
@@ -65,7 +70,7 @@ impl Operator {
             Some(topic) => self.take(self.admin.topic_groups(topic).await)?,
             None => self.take(self.admin.groups().await)?,
         };
-        groups.retain(|group| !system::is_group(group));
+        groups.retain(|group| !is_system_group(group));
         Ok(groups)
     }
 
@@ -96,22 +101,32 @@ pub struct Consent {
 }
 
 impl Consent {
-    /// Says what is about to happen, and returns only if it may.
-    pub fn ask(&self, plan: &str) -> Result {
+    /// Says what is about to happen and where, since a setting may have come from anywhere, and returns only if
+    /// it may.
+    pub fn ask(&self, with: &Operator, plan: &str) -> Result {
         note!("{plan}");
+        note!("On {}.", with.target);
+        self.confirm()
+    }
+
+    /// Shows the details first, unless nobody is to be asked. The command prints them again once they are done.
+    pub fn ask_about(&self, with: &Operator, details: &Table, plan: &str) -> Result {
+        if !self.yes {
+            io::stderr().write_all(details.render().as_bytes())?;
+        }
+        self.ask(with, plan)
+    }
+
+    fn confirm(&self) -> Result {
         if self.yes {
             return Ok(());
         }
         if !io::stdin().is_terminal() {
             return usage("nothing was changed; to go ahead without a terminal, add --yes");
         }
-        io::stderr().write_all(b"Go ahead? [y/N] ")?;
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") {
-            Ok(())
-        } else {
-            failed("nothing was changed")
+        match answer_to("Go ahead? [y/N] ")?.to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => failed("nothing was changed"),
         }
     }
 }

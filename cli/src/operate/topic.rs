@@ -4,7 +4,9 @@ use clap::{Args, Subcommand, ValueEnum};
 use liftmq::ErrorKind;
 use liftmq::admin::{QueueRange, TopicSettings};
 
-use super::{Consent, Operator, system};
+use super::copy::Copy;
+use super::{Consent, Operator};
+use crate::connection::Connection;
 use crate::failure::{Result, failed, usage};
 use crate::table::{Style, Table};
 use crate::text::{self, counted};
@@ -40,6 +42,8 @@ enum Command {
         #[command(flatten)]
         consent: Consent,
     },
+    /// Copy messages to another topic, also in another cluster or namespace
+    Copy(Box<Copy>),
     /// Delete a topic and its messages
     Delete {
         /// The topic
@@ -78,12 +82,13 @@ struct Changes {
 }
 
 impl Topic {
-    pub async fn run(self, with: &Operator) -> Result {
+    pub async fn run(self, with: &Operator, connection: &Connection) -> Result {
         match self.command {
             Command::Create(changes) => changes.create(with).await,
             Command::List { all } => list(with, all, self.style).await,
             Command::Describe { topic } => describe(with, &topic, self.style).await,
             Command::Update { changes, consent } => changes.update(with, &consent).await,
+            Command::Copy(copy) => copy.run(with, connection, self.style).await,
             Command::Delete { topic, consent } => delete(with, &topic, &consent).await,
         }
     }
@@ -129,7 +134,7 @@ impl Changes {
             }
         }
         with.admin.create_topic_with(topic, &self.settings()).await?;
-        note!("{} topic {topic}", if existing.is_empty() { "created" } else { "kept" });
+        note!("{} topic {topic} on {}", if existing.is_empty() { "created" } else { "kept" }, with.target);
         Ok(())
     }
 
@@ -145,7 +150,8 @@ impl Changes {
             let mut lost = with.admin.queue_ranges(topic).await?.complete()?;
             lost.retain(|range| range.queue.id() >= queues && self.covers(range.queue.broker()));
             if !lost.is_empty() {
-                consent.ask(&format!("This puts {} of topic {topic} out of reach.", contents(&lost)))?;
+                consent
+                    .ask(with, &format!("This puts {} of topic {topic} out of reach.", contents(&lost)))?;
             }
         }
         with.admin.update_topic(topic, &self.settings()).await?;
@@ -160,11 +166,7 @@ fn contents(ranges: &[QueueRange]) -> String {
 }
 
 async fn list(with: &Operator, all: bool, style: Style) -> Result {
-    let mut topics = with.admin.topics().await?;
-    if !all {
-        let name_servers = with.admin.name_servers().await?;
-        topics.retain(|topic| !system::is_topic(topic, &name_servers));
-    }
+    let topics = if all { with.admin.topics().await? } else { with.admin.application_topics().await? };
     super::print_names("topic", &topics, style)
 }
 
@@ -180,10 +182,11 @@ async fn describe(with: &Operator, topic: &str, style: Style) -> Result {
             info.write_queues,
             info.readable,
             info.writable,
-            info.message_type
+            info.message_type,
+            info.cluster
         ]
     });
-    let brokers = Table::new("broker read_queues write_queues readable writable type", brokers);
+    let brokers = Table::new("broker read_queues write_queues readable writable type cluster", brokers);
     let queues = ranges.iter().map(|range| {
         let last_stored_at = range.last_stored_at.map(time::show);
         row![range.queue.broker(), range.queue.id(), range.first, range.end, range.messages(), last_stored_at]
@@ -215,7 +218,7 @@ async fn delete(with: &Operator, topic: &str, consent: &Consent) -> Result {
     };
     let readers = groups.ok().filter(|groups| !groups.is_empty());
     let readers = readers.map(|groups| format!(" It is read by {}.", groups.join(", "))).unwrap_or_default();
-    consent.ask(&format!("This deletes topic {topic}, with {}.{readers}", contents(&held)))?;
+    consent.ask(with, &format!("This deletes topic {topic}, with {}.{readers}", contents(&held)))?;
     with.admin.delete_topic(topic).await?;
     note!("deleted topic {topic}");
     Ok(())

@@ -78,7 +78,7 @@ impl<R: Read> Splitter<R> {
         }
         self.searched = self.buffer.len().saturating_sub(width - 1);
         // One byte more is allowed for, as it may be the CR of a CRLF.
-        if self.searched > self.limit + 1 {
+        if self.searched > self.limit.saturating_add(1) {
             self.buffer.advance(std::mem::take(&mut self.searched));
             self.is_overlong = true;
         }

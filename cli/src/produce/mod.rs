@@ -2,17 +2,21 @@
 
 pub mod decode;
 mod lines;
+mod object;
+mod restore;
 mod tally;
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::PathBuf;
+use std::sync::Once;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use clap::{Args, ValueEnum};
-use liftmq::{Compression, DefaultProducer, Delivery, Message, Queue, Received, SendError};
+use liftmq::{Compression, DefaultProducer, Delivery, ErrorKind, Message, Queue, Received, SendError};
 use lines::{Framing, Line, Splitter};
+use object::{MAX_FIELD_BYTES, Object};
 use tally::Tally;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
@@ -21,13 +25,14 @@ use crate::connection::{self, Connection};
 use crate::failure::{Failure, Result, failed, usage};
 use crate::parse::{self, QueueName, Unescaped};
 use crate::text::counted;
-use crate::{interrupt, json, time};
+use crate::{interrupt, time};
 
 /// As many as the producer takes for one topic.
 const MAX_AWAITED: usize = 8192;
 /// JSON can spell one byte with six.
 const JSON_GROWTH: usize = 6;
-const JSON_FIELDS_ROOM: usize = 256 * 1024;
+/// The keys are written in two fields, as is the tag.
+const JSON_FIELDS_ROOM: usize = 2 * MAX_FIELD_BYTES;
 
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Mode {
@@ -86,6 +91,10 @@ pub struct Produce {
     /// Read objects as `consume --json` writes them; flags override their fields
     #[arg(long)]
     json: bool,
+    /// With --json: keep each message's id, queue and order, as for a backup. The topic must exist
+    #[arg(long, requires = "json")]
+    #[arg(conflicts_with_all = ["mode", "tag", "key", "order_key", "property", "queue", "when", "compress"])]
+    restore: bool,
     /// End messages at these bytes instead of at line ends, such as '\0'
     #[arg(short, long, value_name = "BYTES", value_parser = parse::unescape, allow_hyphen_values = true)]
     delimiter: Option<Unescaped>,
@@ -120,9 +129,12 @@ struct Stop {
 impl Produce {
     pub async fn run(self, connection: &Connection) -> Result {
         let framing = self.framing()?;
+        if self.restore {
+            return self.restore(connection, framing).await;
+        }
         Received::new(self.decorate(Message::new(&self.topic, "x"), None))
             .or_else(|flaw| usage(flaw.to_string()))?;
-        let producer = self.producer(connection)?;
+        let producer = self.producer(connection).await?;
         let (input, is_finite) = self.open()?;
         producer.start().await?;
         let queues = producer.queues(&self.topic).await?;
@@ -187,10 +199,14 @@ impl Produce {
                     Err(cause) => Sent::Refused(cause),
                     Ok(message) if self.mode == Mode::Sync => Sent::Ended(producer.send(message).await),
                     // Oneway too, since only a delivery can tell which line was never written.
-                    Ok(message) => producer
-                        .send_async(message)
-                        .await
-                        .map_or_else(|error| Sent::Ended(Err(error)), Sent::Pending),
+                    Ok(message) => match producer.send_async(message).await {
+                        Ok(delivery) => Sent::Pending(delivery),
+                        // The error holds the message, and thousands may wait for their turn to be counted.
+                        Err(error) if error.kind() == ErrorKind::InvalidMessage => {
+                            Sent::Refused(error.error().to_string())
+                        }
+                        Err(error) => Sent::Ended(Err(error)),
+                    },
                 };
                 last = number;
                 sends.send((number, sent)).await.expect("counting ends only after sending");
@@ -199,9 +215,10 @@ impl Produce {
         Ok(Some(Stop { last, has_dropped: !input.is_empty() }))
     }
 
-    fn producer(&self, connection: &Connection) -> Result<DefaultProducer> {
-        let builder =
-            DefaultProducer::builder("liftmq-cli").client(&connection.client()?).on_event(connection::warn);
+    async fn producer(&self, connection: &Connection) -> Result<DefaultProducer> {
+        let builder = DefaultProducer::builder("liftmq-cli")
+            .client(&connection.client().await?)
+            .on_event(connection::warn);
         let builder = builder.timeout(self.timeout).max_body_size(self.max_size);
         let Some(codec) = self.compress else { return Ok(builder.build()?) };
         let compression = match codec {
@@ -252,7 +269,11 @@ impl Produce {
         unit: &'static str,
     ) -> mpsc::Receiver<Result<Vec<Line>, String>> {
         let name = self.path().map_or("stdin".into(), |path| path.display().to_string());
-        let limit = if self.json { self.max_size * JSON_GROWTH + JSON_FIELDS_ROOM } else { self.max_size };
+        let limit = if self.json {
+            self.max_size.saturating_mul(JSON_GROWTH).saturating_add(JSON_FIELDS_ROOM)
+        } else {
+            self.max_size
+        };
         // With NUL for a delimiter, short messages look like UTF-16.
         let has_nul = self.delimiter.as_ref().is_some_and(|delimiter| delimiter.0.contains(&0));
         let is_raw = self.raw || has_nul || (self.whole && !self.json);
@@ -279,9 +300,26 @@ impl Produce {
     }
 
     fn message(&self, line: Bytes, queue: Option<&Queue>) -> Result<Message, String> {
-        let message =
-            if self.json { json::read_message(&self.topic, &line)? } else { Message::new(&self.topic, line) };
-        Ok(self.decorate(message, queue))
+        if !self.json {
+            return Ok(self.decorate(Message::new(&self.topic, line), queue));
+        }
+        let object = Object::read(&line)?;
+        if object.was_stored() {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                note!("warning: these get new ids and queues, and lose their order; --restore keeps all")
+            });
+        }
+        Ok(self.decorate(self.within_limit(object.message(&self.topic)?)?, queue))
+    }
+
+    fn within_limit(&self, message: Message) -> Result<Message, String> {
+        match message.body().len() {
+            size if size > self.max_size => {
+                Err(format!("the body has {size} bytes, and the limit (--max-size) is {}", self.max_size))
+            }
+            _ => Ok(message),
+        }
     }
 
     fn decorate(&self, mut message: Message, queue: Option<&Queue>) -> Message {

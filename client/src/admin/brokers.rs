@@ -1,12 +1,13 @@
 //! The cluster's servers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use liftmq_remoting::protocol::command::{GetClusterInfo, GetRuntimeInfo};
 use tokio::time::Instant;
 
+use super::fan_out::Server;
 use super::{Admin, Session};
 use crate::model::{Broker, Refusal, Result};
 
@@ -49,17 +50,24 @@ impl Admin {
     /// Every master and replica that the name servers list, by name and id.
     pub async fn brokers(&self) -> Result<Vec<BrokerInfo>> {
         let session = self.0.lifecycle.running("list brokers")?;
-        let mut asking = Vec::new();
-        for broker in session.brokers().await? {
-            for (id, address) in broker.addresses() {
-                let (cluster, name) = (broker.cluster().to_string(), broker.name.to_string());
-                asking.push(async move {
-                    let status = session.status(&address).await;
-                    BrokerInfo { cluster, name, id, address: address.to_string(), status }
-                });
+        let describe = |Server { broker, id, address }| async move {
+            let (cluster, name) = (broker.cluster().to_string(), broker.name.to_string());
+            BrokerInfo {
+                cluster,
+                name,
+                id,
+                status: session.status(&address).await,
+                address: address.to_string(),
             }
-        }
-        Ok(join_all(asking).await)
+        };
+        Ok(join_all(session.servers(&[]).await?.into_iter().map(describe)).await)
+    }
+
+    /// The names of the clusters that the name servers list, sorted, whichever this admin is set to.
+    pub async fn clusters(&self) -> Result<Vec<String>> {
+        let instance = &self.0.lifecycle.running("list clusters")?.instance;
+        let listed = instance.name_servers.listed_brokers().await?;
+        Ok(Vec::from_iter(BTreeSet::from_iter(listed.into_iter().map(|data| data.cluster))))
     }
 
     /// What each name server knows, by address.
@@ -77,7 +85,7 @@ impl Admin {
 
 impl Session {
     /// Waits for a broker that has only just started.
-    async fn status(&self, address: &str) -> Result<BTreeMap<String, String>> {
+    pub(super) async fn status(&self, address: &str) -> Result<BTreeMap<String, String>> {
         let give_up_at = self.instance.wire.request_deadline();
         loop {
             match self.instance.wire.call(address, &GetRuntimeInfo {}).await {

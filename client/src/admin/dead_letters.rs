@@ -1,14 +1,17 @@
 //! A group's dead letters, and sending them round again.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use liftmq_remoting::protocol::properties::key;
 use liftmq_remoting::protocol::{Record, java, names};
 
 use super::fan_out::{Partial, ask_each};
+use super::messages::{MAX_INFLATED, MessagePage, PAGE, has_key};
 use super::offsets::QueueRange;
 use super::{Admin, Session};
-use crate::model::{Broker, Error, ErrorKind, Queue, Received, Refusal, Result};
+use crate::model::{Broker, Error, ErrorKind, Generation, Item, Queue, Received, Result};
+use crate::support::clock;
 use crate::wire::remoting::{RecordCopy, origin_topic};
 
 /// One queue of a group's dead letters, which [`Admin::read`] reads.
@@ -23,6 +26,69 @@ pub struct DeadLetters {
     pub replayed: u64,
     /// The offset that the next one will have.
     pub end: u64,
+    /// When the newest was stored.
+    pub last_stored_at: Option<SystemTime>,
+}
+
+impl DeadLetters {
+    /// How many there are from `replayed` on.
+    pub fn unreplayed(&self) -> u64 {
+        self.end.saturating_sub(self.replayed)
+    }
+}
+
+/// Which dead letters to take: those that meet all that is set.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct DeadLetterFilter {
+    key: Option<String>,
+    topic: Option<String>,
+    since: Option<SystemTime>,
+    until: Option<SystemTime>,
+}
+
+impl DeadLetterFilter {
+    /// Takes all.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Those with this among their keys, or as their order key.
+    pub fn key(self, key: impl Into<String>) -> Self {
+        Self { key: Some(key.into()), ..self }
+    }
+
+    /// Those that were first sent to this topic.
+    pub fn topic(self, topic: impl Into<String>) -> Self {
+        Self { topic: Some(topic.into()), ..self }
+    }
+
+    /// Those that became dead letters at or after this time.
+    pub fn since(self, time: SystemTime) -> Self {
+        Self { since: Some(time), ..self }
+    }
+
+    /// Those that became dead letters before this time.
+    pub fn until(self, time: SystemTime) -> Self {
+        Self { until: Some(time), ..self }
+    }
+
+    fn takes(&self, record: &Record, session: &Session) -> bool {
+        let has = |wanted: &str| has_key(record, wanted) || record.property(key::ORDER_KEY) == Some(wanted);
+        let is_from = |topic: &str| {
+            origin(record).is_some_and(|(_, first)| session.unwrap(first) == session.unwrap(topic))
+        };
+        self.key.as_deref().is_none_or(has)
+            && self.topic.as_deref().is_none_or(is_from)
+            && self.since.is_none_or(|since| record.store_timestamp() >= clock::whole_millis(since))
+            && self.until.is_none_or(|until| record.store_timestamp() < clock::whole_millis(until))
+    }
+}
+
+/// A dead letter's group, and the topic that it was first sent to.
+fn origin(record: &Record) -> Option<(&str, &str)> {
+    let group = record.topic().strip_prefix(names::DEAD_LETTER_PREFIX)?;
+    Some((group, origin_topic(record, group)?))
 }
 
 /// Who gets a replayed dead letter.
@@ -43,22 +109,50 @@ impl Admin {
         let (session, group) = self.for_group("list dead letters", group)?;
         let topic = &names::dead_letter_topic(&group);
         let brokers = match session.hosts(topic).await {
-            Err(error) if error.is(Refusal::NoTopic) => Vec::new(),
+            Err(error) if error.kind() == ErrorKind::NoRoute => Vec::new(),
             brokers => brokers?,
         };
-        let ask = |broker: Arc<Broker>| async move {
-            let (ranges, marks) = tokio::try_join!(
-                session.ranges(&broker, topic),
-                session.lags(&broker, names::TOOLS_GROUP, topic)
-            )?;
-            let describe = |QueueRange { queue, first, end, .. }| {
-                let mark = marks.iter().find(|mark| mark.queue == queue).map_or(0, |mark| mark.committed);
-                // A replay offset past the end is from before the topic was deleted, and is ignored.
-                DeadLetters { queue, first, replayed: if mark > end { first } else { mark.max(first) }, end }
-            };
-            Ok(ranges.into_iter().map(describe).collect())
-        };
+        let ask = |broker: Arc<Broker>| async move { session.dead_letters(&broker, topic).await };
         Ok(ask_each(&brokers, ask).await?.merged(|letters: &DeadLetters| letters.queue.clone()))
+    }
+
+    /// The groups that have or have had dead letters, sorted.
+    pub async fn dead_letter_groups(&self) -> Result<Vec<String>> {
+        let topics = self.topics().await?;
+        Ok(topics
+            .iter()
+            .filter_map(|topic| Some(topic.strip_prefix(names::DEAD_LETTER_PREFIX)?.into()))
+            .collect())
+    }
+
+    /// The topic that a dead letter was first sent to, without any namespace, if it names one.
+    pub fn origin_topic(&self, letter: &Received) -> Option<String> {
+        origin(letter.record()).map(|(_, topic)| self.0.settings.namespace.unwrap(topic))
+    }
+
+    /// Looks at up to 32 dead letters from `offset` on, and returns those that `filter` takes. Start at
+    /// `letters.replayed`, and go on from each page's `next` until that is `letters.end`.
+    pub async fn read_dead_letters(
+        &self,
+        letters: &DeadLetters,
+        filter: &DeadLetterFilter,
+        offset: u64,
+    ) -> Result<MessagePage> {
+        let session = self.0.lifecycle.running("read dead letters")?;
+        let offset =
+            if offset == letters.replayed { self.first_taken(letters, filter).await? } else { offset };
+        let most = letters.end.saturating_sub(offset).clamp(1, PAGE.into()) as u32;
+        let mut page = self.read(&letters.queue, offset, most).await?;
+        page.messages
+            .retain(|letter| letter.offset() < letters.end && filter.takes(letter.record(), session));
+        page.next = if page.next > offset { page.next.min(letters.end) } else { letters.end };
+        Ok(page)
+    }
+
+    /// The offset before which `filter` takes none.
+    async fn first_taken(&self, letters: &DeadLetters, filter: &DeadLetterFilter) -> Result<u64> {
+        let Some(since) = filter.since else { return Ok(letters.replayed) };
+        Ok(self.offset_at(&letters.queue, since).await?.max(letters.replayed))
     }
 
     /// Sends again the dead letters from `letters.replayed` to `letters.end`, with their ids and a fresh
@@ -67,22 +161,48 @@ impl Admin {
     /// The broker keeps them, so each is marked as replayed: as an offset of its group `TOOLS_CONSUMER`.
     /// After a failure, or if the future is dropped, the next replay repeats at most one.
     pub async fn replay_dead_letters(&self, letters: &DeadLetters, to: ReplayTo) -> Result<u64> {
-        let DeadLetters { queue, replayed, end, .. } = letters;
-        let (session, topic) = self.for_topic("replay dead letters", queue.topic())?;
-        let queue = session.routed(&topic, queue).await?;
-        let (mut next, mut count) = (*replayed, 0);
-        while next < *end {
-            let (records, after) =
-                session.pull(&queue, next, (end - next).try_into().unwrap_or(u32::MAX)).await?;
+        self.replay_dead_letters_with(letters, &DeadLetterFilter::new(), to, |_| {}).await
+    }
+
+    /// Like [`replay_dead_letters`](Self::replay_dead_letters), for those that `filter` takes, and calls
+    /// `replayed` after each.
+    ///
+    /// The mark is one offset, so it stops at the first letter that the filter leaves. Those beyond it are sent,
+    /// but still count as not replayed.
+    pub async fn replay_dead_letters_with(
+        &self,
+        letters: &DeadLetters,
+        filter: &DeadLetterFilter,
+        to: ReplayTo,
+        mut replayed: impl FnMut(&Received),
+    ) -> Result<u64> {
+        let (session, topic) = self.for_topic("replay dead letters", letters.queue.topic())?;
+        let (queue, end) = (session.routed(&topic, &letters.queue).await?, letters.end);
+        let takes_all = *filter == DeadLetterFilter::new();
+        // `letters.replayed` may have been moved back, to include those that are marked.
+        let stored = if takes_all { Vec::new() } else { session.dead_letters(queue.host(), &topic).await? };
+        let mut mark = stored.iter().find(|stored| stored.queue == queue).map(|stored| stored.replayed);
+        let (mut next, mut count) = (self.first_taken(letters, filter).await?, 0);
+        while next < end {
+            let (records, after) = session.pull(&queue, next, (end - next).min(PAGE.into()) as u32).await?;
             if records.is_empty() {
                 break;
             }
-            for (offset, record) in records.into_iter().take_while(|(offset, _)| offset < end) {
-                let replayed = session.replay(&queue, &record?, to).await?;
+            for (offset, record) in records.into_iter().take_while(|(offset, _)| *offset < end) {
+                let record = record?;
+                if !filter.takes(&record, session) {
+                    continue;
+                }
+                let stayed_out = session.replay(&queue, &record, to).await?;
                 // If the broker dead-lettered the copy again, still mark the original as replayed, or the
                 // next replay sends both.
-                session.remote(names::TOOLS_GROUP, &queue).commit(offset + 1).await?;
-                replayed?;
+                if takes_all || mark == Some(offset) {
+                    session.remote(names::TOOLS_GROUP, &queue).commit(offset + 1).await?;
+                    mark = Some(offset + 1);
+                }
+                stayed_out?;
+                let item = Item::new(record, offset, MAX_INFLATED);
+                replayed(&Received::alone(item, Generation::new(letters.queue.clone())));
                 count += 1;
             }
             next = after;
@@ -98,15 +218,25 @@ impl Admin {
 }
 
 impl Session {
+    pub(super) async fn dead_letters(&self, broker: &Arc<Broker>, topic: &str) -> Result<Vec<DeadLetters>> {
+        let (ranges, marks) =
+            tokio::try_join!(self.ranges(broker, topic), self.lags(broker, names::TOOLS_GROUP, topic))?;
+        let describe = |QueueRange { queue, first, end, last_stored_at }| {
+            let mark = marks.iter().find(|mark| mark.queue == queue).map_or(0, |mark| mark.committed);
+            // A replay offset past the end is from before the topic was deleted, and is ignored.
+            let replayed = if mark > end { first } else { mark.max(first) };
+            DeadLetters { queue, first, replayed, end, last_stored_at }
+        };
+        Ok(ranges.into_iter().map(describe).collect())
+    }
+
     /// The outer result says whether a copy was stored. The inner one fails if that is a dead letter again.
     async fn replay(&self, letters: &Queue, record: &Record, to: ReplayTo) -> Result<Result<()>> {
         let wire = &self.instance.wire;
         let replayed = async {
-            let group = record.topic().strip_prefix(names::DEAD_LETTER_PREFIX);
-            let (group, origin) =
-                group.and_then(|group| Some((group, origin_topic(record, group)?))).ok_or_else(|| {
-                    Error::new(ErrorKind::InvalidMessage, "it is not a dead letter that names its topic")
-                })?;
+            let (group, origin) = origin(record).ok_or_else(|| {
+                Error::new(ErrorKind::InvalidMessage, "it is not a dead letter that names its topic")
+            })?;
             let copy = RecordCopy::new(record, group, origin);
             if to == ReplayTo::Topic {
                 let queue = self.queue_for(origin, record).await?;

@@ -1,10 +1,12 @@
 //! Asking several brokers at once, so that one failure hides no other broker's answer.
 
+use std::borrow::Borrow;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use liftmq_remoting::protocol::command::Command;
+use liftmq_remoting::protocol::command::{Command, MASTER_ID};
 
 use super::Session;
 use crate::model::{Broker, Error, ErrorKind, Result};
@@ -63,30 +65,84 @@ impl<T> Partial<Vec<Vec<T>>> {
     }
 }
 
-/// Runs `ask` for every broker at once.
-pub(super) async fn ask_each<T, F: Future<Output = Result<T>>>(
-    brokers: &[Arc<Broker>],
-    ask: impl Fn(Arc<Broker>) -> F,
+/// A broker's master, or one of its replicas.
+#[derive(Clone)]
+pub(super) struct Server {
+    pub broker: Arc<Broker>,
+    pub id: i64,
+    pub address: Arc<str>,
+}
+
+impl Server {
+    pub fn label(&self) -> String {
+        let name = &self.broker.name;
+        if self.id == MASTER_ID { name.to_string() } else { format!("{name}#{}", self.id) }
+    }
+}
+
+impl Borrow<Broker> for Server {
+    fn borrow(&self) -> &Broker {
+        &self.broker
+    }
+}
+
+/// Runs `ask` for every broker, or every server, at once.
+pub(super) async fn ask_each<B: Borrow<Broker> + Clone, T, F: Future<Output = Result<T>>>(
+    brokers: &[B],
+    ask: impl Fn(B) -> F,
 ) -> Result<Partial<Vec<T>>> {
     let asking: Vec<_> = brokers.iter().cloned().map(ask).collect();
     let mut gathered = Partial::whole(Vec::new());
     for (answer, broker) in join_all(asking).await.into_iter().zip(brokers) {
         match answer {
             Ok(answer) => gathered.value.push(answer),
-            Err(error) => gathered.missing.push(Missing { broker: broker.name.to_string(), error }),
+            Err(error) => gathered.missing.push(Missing { broker: broker.borrow().name.to_string(), error }),
         }
     }
     if gathered.value.is_empty() { gathered.complete().map(Partial::whole) } else { Ok(gathered) }
 }
 
+pub(super) fn no_broker(name: &str, brokers: &[Arc<Broker>]) -> Error {
+    let known = Vec::from_iter(brokers.iter().map(|broker| broker.name.as_str())).join(", ");
+    Error::new(ErrorKind::NoRoute, format!("there is no broker {name:?}, only {known}"))
+}
+
 impl Session {
-    /// Every broker that any name server lists, by name.
+    /// Every broker of the cluster, or else every one that any name server lists, by name.
     pub(super) async fn brokers(&self) -> Result<Vec<Arc<Broker>>> {
-        let listed = self.instance.name_servers.listed_brokers().await?;
+        let (mut listed, cluster) =
+            (self.instance.name_servers.listed_brokers().await?, &self.instance.settings.cluster);
+        let others = listed.extract_if(.., |data| !cluster.is_empty() && data.cluster != *cluster);
+        let others = BTreeSet::from_iter(others.map(|data| data.cluster));
         if listed.is_empty() {
-            return Err(Error::new(ErrorKind::NoRoute, "the name servers list no broker"));
+            let text = match Vec::from_iter(others).join(", ") {
+                others if others.is_empty() => "the name servers list no broker".into(),
+                others => format!("the name servers list no cluster {cluster:?}, only {others}"),
+            };
+            return Err(Error::new(ErrorKind::NoRoute, text));
         }
         Ok(listed.iter().map(|data| self.instance.brokers.learn(data)).collect())
+    }
+
+    pub(super) async fn broker(&self, name: &str) -> Result<Arc<Broker>> {
+        let brokers = self.brokers().await?;
+        brokers.iter().find(|broker| broker.name == name).cloned().ok_or_else(|| no_broker(name, &brokers))
+    }
+
+    /// The masters and replicas that `wanted` has the broker's name or the address of; all if it is empty.
+    pub(super) async fn servers(&self, wanted: &[String]) -> Result<Vec<Server>> {
+        let (brokers, mut servers) = (self.brokers().await?, Vec::new());
+        for broker in &brokers {
+            let addresses = broker.addresses().into_iter();
+            servers.extend(addresses.map(|(id, address)| Server { broker: broker.clone(), id, address }));
+        }
+        let is_named =
+            |server: &Server, name: &String| server.broker.name == *name || *server.address == **name;
+        if let Some(name) = wanted.iter().find(|name| !servers.iter().any(|server| is_named(server, name))) {
+            return Err(no_broker(name, &brokers));
+        }
+        servers.retain(|server| wanted.is_empty() || wanted.iter().any(|name| is_named(server, name)));
+        Ok(servers)
     }
 
     /// The brokers that have a topic, by name.
@@ -98,12 +154,10 @@ impl Session {
 
     /// Sends `command` to every master and replica.
     pub(super) async fn tell_all<C: Command + Sync>(&self, command: &C) -> Result<()> {
-        let tell = |broker: Arc<Broker>| async move {
-            let addresses: Vec<_> =
-                broker.addresses().iter().map(|(_, address)| address.to_string()).collect();
-            self.tell(&addresses, command).await
+        let tell = |Server { address, .. }| async move {
+            self.instance.wire.call(&address, command).await.map(drop)
         };
-        ask_each(&self.brokers().await?, tell).await?.complete().map(drop)
+        ask_each(&self.servers(&[]).await?, tell).await?.complete().map(drop)
     }
 
     /// Fails with one error that names every failure, and has the kind of the first.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use liftmq_remoting::protocol::command::{DeleteGroup, GetGroupConfigs, GroupConfig, PutGroup};
 
 use super::fan_out::{Partial, ask_each};
+use super::topics::MAX_QUEUES_PER_BROKER;
 use super::{Admin, Session};
 use crate::model::{Broker, Error, Result};
 
@@ -15,9 +16,11 @@ const DEFAULT_MAX_RETRIES: i32 = 16;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct GroupSettings {
-    enabled: Option<bool>,
-    may_broadcast: Option<bool>,
-    max_retries: Option<u32>,
+    pub(super) enabled: Option<bool>,
+    pub(super) may_broadcast: Option<bool>,
+    pub(super) max_retries: Option<u32>,
+    pub(super) retry_queues: Option<u32>,
+    pub(super) orderly: Option<bool>,
 }
 
 impl GroupSettings {
@@ -40,6 +43,16 @@ impl GroupSettings {
     pub fn max_retries(self, retries: u32) -> Self {
         Self { max_retries: Some(retries), ..self }
     }
+
+    pub(super) fn check(&self) -> Result<()> {
+        if self.max_retries > Some(i32::MAX as u32) {
+            return Err(Error::invalid(format!("`max_retries` is at most {}", i32::MAX)));
+        }
+        if self.retry_queues > Some(MAX_QUEUES_PER_BROKER) {
+            return Err(Error::invalid(format!("`retry_queues` is at most {MAX_QUEUES_PER_BROKER}")));
+        }
+        Ok(())
+    }
 }
 
 /// A group's settings on one broker.
@@ -56,6 +69,21 @@ pub struct GroupInfo {
     pub max_retries: u32,
     /// The queues of its retry topic. With none, the broker discards failed messages.
     pub retry_queues: u32,
+    /// Whether a 5.x proxy gives its members each queue's messages in order.
+    pub orderly: bool,
+}
+
+impl GroupInfo {
+    pub(super) fn new(broker: &Broker, config: &GroupConfig) -> Self {
+        Self {
+            broker: broker.name.to_string(),
+            enabled: config.consume_enable.unwrap_or(true),
+            may_broadcast: config.consume_broadcast_enable.unwrap_or(true),
+            max_retries: config.retry_max_times.unwrap_or(DEFAULT_MAX_RETRIES).max(0) as u32,
+            retry_queues: config.retry_queue_nums.unwrap_or(1).max(0) as u32,
+            orderly: config.consume_message_orderly.unwrap_or(false),
+        }
+    }
 }
 
 impl Admin {
@@ -71,13 +99,8 @@ impl Admin {
     pub async fn describe_group(&self, group: &str) -> Result<Partial<Vec<GroupInfo>>> {
         let (session, group) = &self.for_group("describe a group", group)?;
         let describe = |broker: Arc<Broker>| async move {
-            Ok(Vec::from_iter(session.group_configs(&broker).await?.get(group).map(|config| GroupInfo {
-                broker: broker.name.to_string(),
-                enabled: config.consume_enable.unwrap_or(true),
-                may_broadcast: config.consume_broadcast_enable.unwrap_or(true),
-                max_retries: config.retry_max_times.unwrap_or(DEFAULT_MAX_RETRIES).max(0) as u32,
-                retry_queues: config.retry_queue_nums.unwrap_or(1).max(0) as u32,
-            })))
+            let configs = session.group_configs(&broker).await?;
+            Ok(Vec::from_iter(configs.get(group).map(|config| GroupInfo::new(&broker, config))))
         };
         Ok(ask_each(&session.brokers().await?, describe).await?.merged(|info| info.broker.clone()))
     }
@@ -91,23 +114,8 @@ impl Admin {
     /// Changes a group's settings on every broker, creating it where it is missing.
     pub async fn update_group(&self, group: &str, settings: &GroupSettings) -> Result<()> {
         let (session, group) = &self.for_group("set up a group", group)?;
-        let max_retries = (settings.max_retries.map(i32::try_from).transpose())
-            .map_err(|_| Error::invalid(format!("`max_retries` is at most {}", i32::MAX)))?;
-        let put = |broker: Arc<Broker>| async move {
-            let mut old = session.group_configs(&broker).await?.remove(group).unwrap_or_default();
-            // The broker's reply has the attributes' values, but a request must list changes to them, so
-            // they are left out.
-            old.others.remove("attributes");
-            let config = GroupConfig {
-                group_name: group.clone(),
-                consume_enable: settings.enabled.or(old.consume_enable),
-                consume_broadcast_enable: settings.may_broadcast.or(old.consume_broadcast_enable),
-                retry_max_times: max_retries.or(old.retry_max_times),
-                ..old
-            };
-            session.instance.wire.call_master(&broker, &PutGroup { config }).await
-        };
-        let updated = async { ask_each(&session.brokers().await?, put).await?.complete().map(drop) };
+        settings.check()?;
+        let updated = async { session.put_group(group, settings, &session.brokers().await?).await };
         updated.await.map_err(|error| error.context(format_args!("cannot set up group {group}")))
     }
 
@@ -124,7 +132,32 @@ impl Admin {
 }
 
 impl Session {
-    async fn group_configs(&self, broker: &Broker) -> Result<BTreeMap<String, GroupConfig>> {
+    pub(super) async fn put_group(
+        &self,
+        group: &str,
+        settings: &GroupSettings,
+        on: &[Arc<Broker>],
+    ) -> Result<()> {
+        let put = |broker: Arc<Broker>| async move {
+            let mut old = self.group_configs(&broker).await?.remove(group).unwrap_or_default();
+            // The broker's reply has the attributes' values, but a request must list changes to them, so
+            // they are left out.
+            old.others.remove("attributes");
+            let config = GroupConfig {
+                group_name: group.into(),
+                consume_enable: settings.enabled.or(old.consume_enable),
+                consume_broadcast_enable: settings.may_broadcast.or(old.consume_broadcast_enable),
+                consume_message_orderly: settings.orderly.or(old.consume_message_orderly),
+                retry_queue_nums: settings.retry_queues.map(|queues| queues as i32).or(old.retry_queue_nums),
+                retry_max_times: settings.max_retries.map(|retries| retries as i32).or(old.retry_max_times),
+                others: old.others,
+            };
+            self.instance.wire.call_master(&broker, &PutGroup { config }).await
+        };
+        ask_each(on, put).await?.complete().map(drop)
+    }
+
+    pub(super) async fn group_configs(&self, broker: &Broker) -> Result<BTreeMap<String, GroupConfig>> {
         Ok(self.instance.wire.call_master(broker, &GetGroupConfigs {}).await?.0.subscription_group_table)
     }
 }

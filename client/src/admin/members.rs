@@ -1,8 +1,9 @@
 //! Who is in a group, and what each member says of itself.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use liftmq_remoting::protocol::command::{
@@ -29,6 +30,62 @@ pub struct Membership {
     pub pops: bool,
 }
 
+impl Membership {
+    /// The member that says it reads a queue. Members that pop or broadcast own none.
+    pub fn owner(&self, queue: &Queue) -> Option<&MemberInfo> {
+        let reads = |report: &MemberReport| report.queues.binary_search(queue).is_ok();
+        let mut members = self.members.iter().filter(|_| !self.pops && !self.broadcasts);
+        members.find(|member| member.report.as_ref().is_ok_and(reads))
+    }
+
+    /// The members' activity together, on one topic or on all, if any of them reports it.
+    pub fn activity(&self, topic: Option<&str>) -> Option<Activity> {
+        let reports = self.members.iter().flat_map(|member| &member.report);
+        reports.filter_map(|report| report.activity(topic)).reduce(Activity::plus)
+    }
+}
+
+/// What handlers have done in about the last minute. Java's figures are up to 10 s old.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Activity {
+    /// Deliveries that succeeded.
+    pub handled_per_second: f64,
+    /// Deliveries that failed.
+    pub failed_per_second: f64,
+    /// How long a call took on average, if there was one.
+    pub handler_time: Option<Duration>,
+}
+
+impl Activity {
+    /// The share of deliveries that failed, from 0 to 1, if there were any.
+    pub fn failure_rate(&self) -> Option<f64> {
+        (self.deliveries() > 0.0).then(|| self.failed_per_second / self.deliveries())
+    }
+
+    fn deliveries(&self) -> f64 {
+        self.handled_per_second + self.failed_per_second
+    }
+
+    fn reported(status: &serde_json::Value) -> Self {
+        let figure = |name: &str| status[name].as_f64().unwrap_or(0.0).max(0.0);
+        let (handled_per_second, failed_per_second) = (figure("consumeOKTPS"), figure("consumeFailedTPS"));
+        let handler_time = Duration::try_from_secs_f64(figure("consumeRT") / 1000.0).ok();
+        let handler_time = handler_time.filter(|_| handled_per_second + failed_per_second > 0.0);
+        Self { handled_per_second, failed_per_second, handler_time }
+    }
+
+    fn plus(self, other: Self) -> Self {
+        let busy = |part: Self| part.handler_time.unwrap_or_default().as_secs_f64() * part.deliveries();
+        let mean = (busy(self) + busy(other)) / (self.deliveries() + other.deliveries());
+        Self {
+            handled_per_second: self.handled_per_second + other.handled_per_second,
+            failed_per_second: self.failed_per_second + other.failed_per_second,
+            handler_time: Duration::try_from_secs_f64(mean).ok(),
+        }
+    }
+}
+
 /// One member of a group.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -51,6 +108,21 @@ pub struct MemberReport {
     pub subscriptions: Vec<SubscriptionInfo>,
     /// The queues that it reads, sorted, those of the retry topic included.
     pub queues: Vec<Queue>,
+    /// By topic.
+    activities: BTreeMap<String, Activity>,
+}
+
+impl MemberReport {
+    /// Its activity on one topic or on all, if it reports any. Retries count under their retry topic.
+    pub fn activity(&self, topic: Option<&str>) -> Option<Activity> {
+        let chosen = self.activities.iter().filter(|(name, _)| topic.is_none_or(|topic| topic == *name));
+        chosen.map(|(_, activity)| *activity).reduce(Activity::plus)
+    }
+}
+
+/// A broker lists no language if the client's is newer than itself.
+pub(super) fn language_of(listed: &str) -> String {
+    if listed.is_empty() { "OTHER" } else { listed }.into()
 }
 
 /// A topic and its filter, in a form that is equal for equal tags in any order.
@@ -122,11 +194,12 @@ impl Session {
             let popped = info.0.mq_pop_table.iter().flat_map(|table| &table.0).map(|(queue, _)| queue);
             let mut queues: Vec<_> = pulled.chain(popped).map(|queue| self.queue(queue)).collect();
             queues.sort();
-            MemberReport { subscriptions: self.subscriptions(group, &info.0.subscription_set), queues }
+            let statuses = info.0.status_table.iter();
+            let activities = statuses.map(|(topic, status)| (self.unwrap(topic), Activity::reported(status)));
+            let subscriptions = self.subscriptions(group, &info.0.subscription_set);
+            MemberReport { subscriptions, queues, activities: activities.collect() }
         });
-        // A broker lists no language if the member's is newer than itself.
-        let language = if member.language.is_empty() { "OTHER" } else { &member.language };
-        let (address, language) = (member.client_addr.clone(), language.to_owned());
+        let (address, language) = (member.client_addr.clone(), language_of(&member.language));
         MemberInfo { client_id: request.client_id, address, language, report }
     }
 

@@ -12,14 +12,14 @@ use liftmq_remoting::protocol::{Record, names};
 use super::fan_out::{Missing, Partial, ask_each};
 use super::{Admin, Session};
 use crate::model::{Broker, Error, ErrorKind, Item, Queue, Received, Refusal, Result, Route, unless};
-use crate::wire::remoting::{RemoteQueue, Split, split_records, unpacked};
+use crate::wire::remoting::{PullPage, RemoteQueue, Split, split_records, unpacked};
 
 /// The most that a broker returns for one key.
 const MAX_FOUND: i32 = 64;
 /// The most that a broker returns for one pull.
 pub(super) const PAGE: u32 = 32;
 /// The most that the bodies of one page decompress to.
-const MAX_INFLATED: usize = 16 * 1024 * 1024;
+pub(super) const MAX_INFLATED: usize = 16 * 1024 * 1024;
 
 /// Consecutive messages of one queue.
 #[derive(Clone, Debug)]
@@ -87,6 +87,24 @@ pub(super) fn has_key(record: &Record, wanted: &str) -> bool {
     record.property(key::KEYS).is_some_and(|keys| keys.split(' ').any(|key| key == wanted))
 }
 
+/// Up to `most` records from `offset` on, each with its offset, and the offset after them.
+pub(super) fn split_page(page: PullPage, mut offset: u64, most: u32) -> (Vec<(u64, Result<Record>)>, u64) {
+    let (mut records, mut next) = (Vec::new(), page.next.max(offset));
+    // A packed batch comes whole, and so may reach beyond either end of what was asked for.
+    for split in split_records(page.records) {
+        let end = split.as_ref().map_or(offset + 1, |split| split.end_from(offset, page.offset_delta));
+        if end > offset && records.len() == most as usize {
+            return (records, end - 1);
+        } else if end > offset {
+            // The records behind an unreadable one may not have been found.
+            next = if split.is_ok() { page.next.max(end) } else { end };
+            records.push((end - 1, split.map(|split| split.record)));
+            offset = end;
+        }
+    }
+    (records, next)
+}
+
 fn no_such_queue(queue: &Queue) -> Error {
     Error::new(ErrorKind::NoRoute, format!("there is no queue {queue}"))
 }
@@ -127,20 +145,7 @@ impl Session {
             offset = page.next;
             page = remote.read(offset, asked).await?;
         }
-        let (mut records, mut next) = (Vec::new(), page.next.max(offset));
-        // A packed batch comes whole, and so may reach beyond either end of what was asked for.
-        for split in split_records(page.records) {
-            let end = split.as_ref().map_or(offset + 1, |split| split.end_from(offset, page.offset_delta));
-            if end > offset && records.len() == most as usize {
-                return Ok((records, end - 1));
-            } else if end > offset {
-                // The records behind an unreadable one may not have been found.
-                next = if split.is_ok() { page.next.max(end) } else { end };
-                records.push((end - 1, split.map(|split| split.record)));
-                offset = end;
-            }
-        }
-        Ok((records, next))
+        Ok(split_page(page, offset, most))
     }
 
     fn received(&self, broker: &Broker, record: Record) -> Result<Received> {

@@ -1,15 +1,26 @@
 //! Inspecting and managing a cluster: what [`Admin`]'s calls take and return.
 
+mod access;
+mod broker_config;
 mod brokers;
+mod copy;
 mod dead_letters;
+mod drain;
 mod fan_out;
 mod groups;
 mod members;
 mod messages;
 mod offsets;
 mod order_list;
+mod pop_mode;
+mod producers;
+mod replication;
 mod reset;
+mod schedule;
+mod status;
+mod system;
 mod topics;
+mod topology;
 mod traces;
 
 use std::collections::BTreeSet;
@@ -17,24 +28,35 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+pub use access::{Action, Policy, PolicyInfo, Resource, UserInfo, UserSettings};
+pub use broker_config::{BrokerConfig, BrokerSettings, SettingChange};
 pub use brokers::{BrokerInfo, NameServerInfo};
-pub use dead_letters::{DeadLetters, ReplayTo};
+pub use copy::{BackedUp, Copier, CopyProgress, QueueCopy, Restorer, TopicCopy};
+pub use dead_letters::{DeadLetterFilter, DeadLetters, ReplayTo};
+pub use drain::{DrainStatus, Unread};
 pub use fan_out::{Missing, Partial};
 pub use groups::{GroupInfo, GroupSettings};
 use liftmq_remoting::protocol::MessageQueue;
-pub use members::{MemberInfo, MemberReport, Membership, SubscriptionInfo};
+pub use members::{Activity, MemberInfo, MemberReport, Membership, SubscriptionInfo};
 pub use messages::MessagePage;
 pub use offsets::{QueueLag, QueueRange};
+pub use pop_mode::{ConsumeMode, ModeInfo};
+pub use producers::ProducerInfo;
+pub use replication::{ReplicaInfo, ReplicationMode};
 pub use reset::{OffsetChange, Reset};
+pub use status::{GroupStatus, QueueStatus};
+pub use system::is_system_group;
 pub use topics::{TopicInfo, TopicSettings};
+pub use topology::{Change, ChangeKind, Difference, Topology, TopologyPlan};
 pub use traces::{TraceEvent, TraceStep};
 
 use crate::instance::{Instance, Lifecycle, Member, Registration, Role};
-use crate::model::{Listener, Queue, Result, State};
+use crate::model::{Broker, Listener, Queue, Result, State};
 use crate::observe::Reporter;
 use crate::settings::Settings;
 
-/// Inspects and manages topics, groups, offsets and messages, on every broker that the name servers list.
+/// Inspects and manages topics, groups, offsets and messages, on every broker that the name servers list,
+/// or on those of one [`cluster`](AdminBuilder::cluster).
 ///
 /// A question for several brokers returns a [`Partial`], which names those that gave no answer. A change
 /// can be repeated, which is how to finish one that failed on some brokers or was dropped.
@@ -90,7 +112,8 @@ impl Admin {
         let open = |stop: tokio_util::sync::CancellationToken| async move {
             let registration = Registration::acquire(&self.0.settings, Role::Guest)?;
             let (reporter, events) = self.0.listener.open();
-            let session = Arc::new(Session { instance: registration.instance.clone(), reporter });
+            let (instance, schedules) = (registration.instance.clone(), Default::default());
+            let session = Arc::new(Session { instance, reporter, schedules });
             registration.register(session.clone());
             let task = events.beside(async move {
                 stop.cancelled().await;
@@ -117,6 +140,7 @@ impl Admin {
 struct Session {
     instance: Arc<Instance>,
     reporter: Reporter,
+    schedules: schedule::Schedules,
 }
 
 impl Admin {
@@ -129,6 +153,18 @@ impl Admin {
     fn for_group(&self, verb: &'static str, group: &str) -> Result<(&Session, String)> {
         Ok((self.0.lifecycle.running(verb)?, self.0.settings.namespace.group(group)?))
     }
+
+    /// A topic's name on the wire with the brokers that have it or, without a topic, every broker.
+    async fn hosts_or_all(
+        &self,
+        session: &Session,
+        topic: Option<&str>,
+    ) -> Result<(Option<String>, Vec<Arc<Broker>>)> {
+        let Some(topic) = topic else { return Ok((None, session.brokers().await?)) };
+        let topic = self.0.settings.namespace.topic(topic)?;
+        let hosts = session.hosts(&topic).await?;
+        Ok((Some(topic), hosts))
+    }
 }
 
 impl Session {
@@ -140,11 +176,13 @@ impl Session {
         self.instance.settings.namespace.unwrap(name)
     }
 
-    /// Under a namespace, only the names within it, and without its prefix.
+    /// A name without the namespace's prefix, unless it is outside the namespace.
+    fn own_name(&self, name: &str) -> Option<String> {
+        Some(self.unwrap(name)).filter(|bare| self.instance.settings.namespace.0.is_empty() || bare != name)
+    }
+
     fn own_names(&self, names: impl IntoIterator<Item = String>) -> Vec<String> {
-        let takes_all = self.instance.settings.namespace.0.is_empty();
-        let own = |name: String| Some(self.unwrap(&name)).filter(|bare| takes_all || *bare != name);
-        names.into_iter().filter_map(own).collect::<BTreeSet<_>>().into_iter().collect()
+        Vec::from_iter(BTreeSet::from_iter(names.into_iter().filter_map(|name| self.own_name(&name))))
     }
 }
 

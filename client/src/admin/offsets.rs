@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use liftmq_remoting::protocol::command::{GetConsumeStats, GetTopicStats};
+use liftmq_remoting::protocol::command::{GetConsumeStats, GetTopicStats, GroupConnections};
 use liftmq_remoting::protocol::names::TOOLS_GROUP;
 
 use super::fan_out::{Partial, ask_each};
@@ -12,7 +12,7 @@ use super::{Admin, Session, time_of};
 use crate::model::{Broker, Queue, Refusal, Result, queue_lag};
 use crate::wire::remoting::offset_of;
 
-const PARALLEL_QUEUES: usize = 16;
+pub(super) const PARALLEL_QUEUES: usize = 16;
 
 /// The offsets that a queue holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,12 +49,17 @@ pub struct QueueLag {
     pub last_consumed_stored_at: Option<SystemTime>,
     /// Everything before this offset is known to have expired.
     expired_before: u64,
+    pub(super) wire_topic: String,
 }
 
 impl QueueLag {
     /// How many messages the queue holds past the committed offset, wanted by the group's filter or not.
     pub fn lag(&self) -> u64 {
         queue_lag(self.committed, self.expired_before..self.end)
+    }
+
+    pub(super) fn on(&self, broker: &Arc<Broker>) -> Queue {
+        Queue::on(broker, self.queue.topic(), &self.wire_topic, self.queue.id())
     }
 }
 
@@ -70,18 +75,15 @@ impl Admin {
     /// offsets or to which its live members subscribe.
     pub async fn lag(&self, group: &str, topic: Option<&str>) -> Result<Partial<Vec<QueueLag>>> {
         let (session, group) = &self.for_group("read a lag", group)?;
-        let topic = &topic.map(|topic| self.0.settings.namespace.topic(topic)).transpose()?;
-        let brokers = match topic {
-            Some(topic) => session.hosts(topic).await?,
-            None => session.brokers().await?,
-        };
+        let (topic, brokers) = &self.hosts_or_all(session, topic).await?;
         let ask = |broker: Arc<Broker>| async move {
-            match topic {
-                Some(topic) => session.lags(&broker, group, topic).await,
-                None => session.all_lags(&broker, group).await,
-            }
+            let lags = match topic {
+                Some(topic) => session.lags(&broker, group, topic).await?,
+                None => session.all_lags(&broker, group).await?.0,
+            };
+            session.without_expired(&broker, lags).await
         };
-        Ok(ask_each(&brokers, ask).await?.merged(|lag| lag.queue.clone()))
+        Ok(ask_each(brokers, ask).await?.merged(|lag| lag.queue.clone()))
     }
 }
 
@@ -136,30 +138,36 @@ impl Session {
         })
     }
 
-    /// An empty `topic` stands for all on which the group has offsets.
-    pub(super) async fn lags(&self, broker: &Arc<Broker>, group: &str, topic: &str) -> Result<Vec<QueueLag>> {
+    /// An empty `topic` stands for all on which the group has offsets. Their lags count expired messages.
+    pub(super) async fn lags(&self, broker: &Broker, group: &str, topic: &str) -> Result<Vec<QueueLag>> {
         let request = GetConsumeStats { group: group.into(), topic: topic.into() };
         let stats = self.instance.wire.call_master(broker, &request).await?.0;
-        let asks = Vec::from_iter(stats.offset_table.0.iter().map(|(queue, lag)| {
-            let lag = QueueLag {
-                queue: self.queue(queue),
-                committed: offset_of(lag.consumer_offset),
-                end: offset_of(lag.broker_offset),
-                last_consumed_stored_at: time_of(lag.last_timestamp),
-                expired_before: 0,
-            };
-            self.without_expired(Queue::on(broker, lag.queue.topic(), &queue.topic, lag.queue.id()), lag)
-        }));
-        stream::iter(asks).buffered(PARALLEL_QUEUES).try_collect().await
+        let lags = stats.offset_table.0.into_iter().map(|(queue, lag)| QueueLag {
+            queue: self.queue(&queue),
+            committed: offset_of(lag.consumer_offset),
+            end: offset_of(lag.broker_offset),
+            last_consumed_stored_at: time_of(lag.last_timestamp),
+            expired_before: 0,
+            wire_topic: queue.topic,
+        });
+        Ok(lags.collect())
     }
 
-    async fn without_expired(&self, queue: Queue, lag: QueueLag) -> Result<QueueLag> {
-        // If the broker still has the last message that the group passed, it has all later ones too.
-        if lag.lag() == 0 || lag.last_consumed_stored_at.is_some() {
-            return Ok(lag);
-        }
-        let min_offset = self.remote(TOOLS_GROUP, &queue).min_offset().await?;
-        Ok(QueueLag { expired_before: self.first_up_to(&queue, min_offset).await?, ..lag })
+    pub(super) async fn without_expired(
+        &self,
+        broker: &Arc<Broker>,
+        lags: Vec<QueueLag>,
+    ) -> Result<Vec<QueueLag>> {
+        let narrow = |lag: QueueLag| async move {
+            // If the broker still has the last message that the group passed, it has all later ones too.
+            if lag.lag() == 0 || lag.last_consumed_stored_at.is_some() {
+                return Ok(lag);
+            }
+            let queue = lag.on(broker);
+            let min_offset = self.remote(TOOLS_GROUP, &queue).min_offset().await?;
+            Ok(QueueLag { expired_before: self.first_up_to(&queue, min_offset).await?, ..lag })
+        };
+        stream::iter(lags).map(narrow).buffered(PARALLEL_QUEUES).try_collect().await
     }
 
     /// Looks for what compaction has kept before `min_offset`, if the queue may be read.
@@ -175,15 +183,20 @@ impl Session {
     }
 
     /// A group that is stuck on its very first message has no offset, and must show all the same.
-    async fn all_lags(&self, broker: &Arc<Broker>, group: &str) -> Result<Vec<QueueLag>> {
+    /// Also returns the broker's view of its members.
+    pub(super) async fn all_lags(
+        &self,
+        broker: &Broker,
+        group: &str,
+    ) -> Result<(Vec<QueueLag>, GroupConnections)> {
         let (mut lags, view) =
             tokio::try_join!(self.lags(broker, group, ""), self.connections(broker, group))?;
-        for topic in view.unwrap_or_default().subscription_table.into_keys() {
-            let bare = self.unwrap(&topic);
-            if lags.iter().all(|lag| lag.queue.topic() != bare) {
-                lags.extend(self.lags(broker, group, &topic).await?);
+        let view = view.unwrap_or_default();
+        for topic in view.subscription_table.keys() {
+            if lags.iter().all(|lag| lag.wire_topic != *topic) {
+                lags.extend(self.lags(broker, group, topic).await?);
             }
         }
-        Ok(lags)
+        Ok((lags, view))
     }
 }

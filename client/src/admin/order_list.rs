@@ -19,14 +19,7 @@ impl Session {
         if changes.is_empty() {
             return Ok(());
         }
-        let (name_servers, table, key) =
-            (&self.instance.name_servers, ORDER_LISTS.to_owned(), topic.to_owned());
-        let lists = name_servers.ask(&GetValue { table: table.clone(), key: key.clone() }).await;
-        let lists = unless(Refusal::Unsupported, unless(Refusal::NotFound, lists))?.flatten();
-        let Some(old) = lists.into_iter().flatten().find(|list| !list.value.is_empty()) else {
-            return Ok(());
-        };
-        let mut entries: Vec<_> = old.value.split_terminator(';').map(str::to_owned).collect();
+        let Some(mut entries) = self.order_list(topic).await? else { return Ok(()) };
         for Resized { broker, queues, is_new } in changes {
             let entry = format!("{broker}:{queues}");
             match entries.iter_mut().find(|entry| entry.split(':').next() == Some(broker)) {
@@ -34,15 +27,36 @@ impl Session {
                 None => entries.extend(is_new.then_some(entry)),
             }
         }
-        let put = PutValue { table, key, value: entries.join(";") };
-        let told = self.tell(&name_servers.addresses().await?, &put).await;
-        told.map_err(|error| error.context("its order list is stale"))
+        self.put_order_list(topic, &entries).await
     }
 
-    /// The list would otherwise apply to a later topic of that name.
+    /// The list would otherwise apply to a later topic of that name. Other clusters' brokers stay in it.
     pub(super) async fn delete_order_list(&self, topic: &str) -> Result<()> {
+        if !self.instance.settings.cluster.is_empty() {
+            let (mut entries, own) =
+                (self.order_list(topic).await?.unwrap_or_default(), self.brokers().await?);
+            entries.retain(|entry| own.iter().all(|broker| entry.split(':').next() != Some(&broker.name)));
+            if !entries.is_empty() {
+                return self.put_order_list(topic, &entries).await;
+            }
+        }
         let delete = DeleteValue { table: ORDER_LISTS.into(), key: topic.into() };
         let told = self.tell(&self.instance.name_servers.addresses().await?, &delete).await;
         unless(Refusal::Unsupported, told).map(drop)
+    }
+
+    /// Entries such as `broker-a:4`.
+    async fn order_list(&self, topic: &str) -> Result<Option<Vec<String>>> {
+        let request = GetValue { table: ORDER_LISTS.into(), key: topic.into() };
+        let lists = self.instance.name_servers.ask(&request).await;
+        let lists = unless(Refusal::Unsupported, unless(Refusal::NotFound, lists))?.flatten();
+        let list = lists.into_iter().flatten().find(|list| !list.value.is_empty());
+        Ok(list.map(|list| list.value.split_terminator(';').map(str::to_owned).collect()))
+    }
+
+    async fn put_order_list(&self, topic: &str, entries: &[String]) -> Result<()> {
+        let put = PutValue { table: ORDER_LISTS.into(), key: topic.into(), value: entries.join(";") };
+        let told = self.tell(&self.instance.name_servers.addresses().await?, &put).await;
+        told.map_err(|error| error.context("its order list is stale"))
     }
 }

@@ -1,11 +1,13 @@
 //! Moving a group's offsets.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use liftmq_remoting::protocol::command::{GetBrokerConfig, ResetOffsets};
+use liftmq_remoting::protocol::command::ResetOffsets;
 use liftmq_remoting::protocol::names;
 
 use super::fan_out::{Partial, ask_each};
+use super::groups::GroupSettings;
 use super::offsets::QueueRange;
 use super::{Admin, Session};
 use crate::model::{Broker, Error, ErrorKind, Queue, Result, SeekTo};
@@ -17,25 +19,43 @@ const V5_2: (u32, u32) = (5, 2);
 /// The timestamp that stands for the end of a queue.
 const END: i64 = -1;
 
-/// Where to move a group's offsets on a topic.
+/// Where to move a group's offsets.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Reset {
     group: String,
-    topic: String,
-    to: SeekTo,
+    topic: Option<String>,
+    to: Target,
     only: Option<Queue>,
+}
+
+#[derive(Clone, Debug)]
+enum Target {
+    Place(SeekTo),
+    /// Wherever this other group is.
+    Group(String),
 }
 
 impl Reset {
     /// Moves every queue of `topic`.
     pub fn topic(group: impl Into<String>, topic: impl Into<String>, to: SeekTo) -> Self {
-        Self { group: group.into(), topic: topic.into(), to, only: None }
+        Self { topic: Some(topic.into()), ..Self::all_topics(group, to) }
     }
 
     /// Moves one queue.
     pub fn queue(group: impl Into<String>, queue: Queue, to: SeekTo) -> Self {
-        Self { group: group.into(), topic: queue.topic().into(), to, only: Some(queue) }
+        Self { topic: Some(queue.topic().into()), only: Some(queue), ..Self::all_topics(group, to) }
+    }
+
+    /// Moves every topic on which the group has offsets or to which its members subscribe. Its retries stay.
+    pub fn all_topics(group: impl Into<String>, to: SeekTo) -> Self {
+        Self { group: group.into(), topic: None, to: Target::Place(to), only: None }
+    }
+
+    /// Moves `group` to where the group `from` is, on one topic or on all of that one's. It creates `group`
+    /// where it is missing. The other's retries are not copied.
+    pub fn copy(from: impl Into<String>, group: impl Into<String>, topic: Option<&str>) -> Self {
+        Self { group: group.into(), topic: topic.map(Into::into), to: Target::Group(from.into()), only: None }
     }
 }
 
@@ -66,6 +86,7 @@ enum Method {
 
 struct Plan {
     broker: Arc<Broker>,
+    topic: String,
     method: Method,
     changes: Vec<OffsetChange>,
 }
@@ -85,14 +106,22 @@ impl Admin {
     /// and may put them a little before a given time.
     pub async fn reset_offsets(&self, reset: &Reset) -> Result<Partial<Vec<OffsetChange>>> {
         let (session, group) = &self.for_group("reset offsets", &reset.group)?;
-        let topic = &self.0.settings.namespace.topic(&reset.topic)?;
         let Partial { value: plans, missing } = self.plan_reset(reset).await?;
-        let brokers: Vec<_> = plans.iter().map(|plan| plan.broker.clone()).collect();
+        let mut brokers: Vec<_> = plans.iter().map(|plan| plan.broker.clone()).collect();
+        brokers.sort_by_key(|broker| broker.index);
+        brokers.dedup_by_key(|broker| broker.index);
         let plans = &plans;
         let apply = |broker: Arc<Broker>| async move {
-            let plan =
-                plans.iter().find(|plan| plan.broker.name == broker.name).expect("each broker has a plan");
-            session.apply(plan, group, topic).await
+            if let Target::Group(_) = reset.to {
+                session.put_group(group, &GroupSettings::new(), std::slice::from_ref(&broker)).await?;
+            }
+            let mut changes = Vec::new();
+            for plan in plans {
+                if plan.broker.name == broker.name {
+                    changes.extend(session.apply(plan, group).await?);
+                }
+            }
+            Ok(changes)
         };
         let mut applied = ask_each(&brokers, apply).await?.merged(|change| change.queue.clone());
         applied.missing.extend(missing);
@@ -101,17 +130,45 @@ impl Admin {
 
     async fn plan_reset(&self, reset: &Reset) -> Result<Partial<Vec<Plan>>> {
         let (session, group) = &self.for_group("reset offsets", &reset.group)?;
-        let topic = &self.0.settings.namespace.topic(&reset.topic)?;
-        let brokers = match &reset.only {
-            Some(queue) => vec![session.routed(topic, queue).await?.host().clone()],
-            None => session.hosts(topic).await?,
-        };
-        let plans = ask_each(&brokers, |broker| session.plan(broker, reset, group, topic)).await?;
-        // The request itself is at fault, so no part of it is carried out.
-        match plans.missing.iter().find(|missing| missing.error.kind() == ErrorKind::InvalidInput) {
-            Some(missing) => Err(missing.error.clone()),
-            None => Ok(plans),
+        let Partial { value: topics, mut missing } = self.topics_to_reset(reset).await?;
+        let mut plans = Vec::new();
+        for topic in &topics {
+            let brokers = match &reset.only {
+                Some(queue) => vec![session.routed(topic, queue).await?.host().clone()],
+                None => session.hosts(topic).await?,
+            };
+            let planned = ask_each(&brokers, |broker| session.plan(broker, reset, group, topic)).await?;
+            plans.extend(planned.value);
+            missing.extend(planned.missing);
         }
+        // The request itself is at fault, so no part of it is carried out.
+        match missing.iter().find(|missing| missing.error.kind() == ErrorKind::InvalidInput) {
+            Some(missing) => Err(missing.error.clone()),
+            None => Ok(Partial { value: plans, missing }),
+        }
+    }
+
+    /// By their names on the wire.
+    async fn topics_to_reset(&self, reset: &Reset) -> Result<Partial<BTreeSet<String>>> {
+        let named = reset.topic.as_ref().map(|topic| self.0.settings.namespace.topic(topic)).transpose()?;
+        let reader = match (&reset.to, &named) {
+            (Target::Place(_), Some(topic)) => return Ok(Partial::whole([topic.clone()].into())),
+            (Target::Place(_), None) => &reset.group,
+            (Target::Group(other), _) => other,
+        };
+        let is_wanted = |topic: &String| {
+            !topic.starts_with(names::RETRY_PREFIX) && named.as_ref().is_none_or(|named| named == topic)
+        };
+        let lags = self.lag(reader, None).await?;
+        let topics = lags
+            .map(|lags| BTreeSet::from_iter(lags.into_iter().map(|lag| lag.wire_topic).filter(is_wanted)));
+        if topics.value.is_empty() {
+            topics.complete()?;
+            let text =
+                format!("group {reader} has no offsets on {}", reset.topic.as_deref().unwrap_or("any topic"));
+            return Err(Error::new(ErrorKind::NoRoute, text));
+        }
+        Ok(topics)
     }
 }
 
@@ -122,6 +179,12 @@ impl Session {
             self.ranges(&broker, topic),
             self.lags(&broker, group, topic)
         )?;
+        let copied = match &reset.to {
+            Target::Group(other) => {
+                self.lags(&broker, &self.instance.settings.namespace.group(other)?, topic).await?
+            }
+            Target::Place(_) => Vec::new(),
+        };
         if let Some(queue) = &reset.only {
             ranges.retain(|range| range.queue == *queue);
         }
@@ -134,12 +197,18 @@ impl Session {
             let Some(lag) = lags.iter().find(|lag| lag.queue == range.queue) else { continue };
             let queue = Queue::on(&broker, range.queue.topic(), topic, range.queue.id());
             let remote = self.remote(names::TOOLS_GROUP, &queue);
-            let to = match (reset.to, method) {
-                (SeekTo::First, _) => range.first,
-                (SeekTo::Last, _) => range.end,
-                (SeekTo::Offset(offset), _) => within(&range, offset)?,
-                (SeekTo::Time(_), Method::Push(time)) => remote.search(time).await?,
-                (SeekTo::Time(time), _) => remote.offset_at(time).await?,
+            let to = match (&reset.to, method) {
+                (Target::Place(SeekTo::First), _) => range.first,
+                (Target::Place(SeekTo::Last), _) => range.end,
+                (Target::Place(SeekTo::Offset(offset)), _) => within(&range, *offset)?,
+                (Target::Place(SeekTo::Time(_)), Method::Push(time)) => remote.search(time).await?,
+                (Target::Place(SeekTo::Time(time)), _) => remote.offset_at(*time).await?,
+                (Target::Group(_), _) => {
+                    let Some(other) = copied.iter().find(|other| other.queue == range.queue) else {
+                        continue;
+                    };
+                    other.committed.max(range.first).min(range.end)
+                }
             };
             is_before_log |= is_compacted && to < remote.min_offset().await?;
             changes.push(OffsetChange { queue: range.queue, from: lag.committed, to });
@@ -159,7 +228,7 @@ impl Session {
             }
             method = Method::Overrule;
         }
-        Ok(Plan { broker, method, changes })
+        Ok(Plan { broker, topic: topic.into(), method, changes })
     }
 
     /// A broker pushes offsets only for the queues that are written to.
@@ -178,10 +247,8 @@ impl Session {
 
     /// A broker that does not assign offsets would ignore the queue and offset, and move the whole topic.
     async fn method(&self, broker: &Broker, reset: &Reset, group: &str) -> Result<Method> {
-        let assigns = match self.instance.wire.call_master(broker, &GetBrokerConfig {}).await {
-            Ok(config) => {
-                String::from_utf8_lossy(&config).lines().any(|line| line == "useServerSideResetOffset=true")
-            }
+        let assigns = match self.config(&broker.require_master()?).await {
+            Ok(config) => config.get("useServerSideResetOffset").is_some_and(|is_on| is_on == "true"),
             Err(error) if error.code().is_some() => self.version(broker).await? >= V5_2,
             Err(error) => return Err(error),
         };
@@ -191,12 +258,14 @@ impl Session {
         if self.connections(broker, group).await?.is_none() {
             return Ok(Method::Commit);
         }
-        match (reset.to, &reset.only) {
-            (SeekTo::First, None) => Ok(Method::Push(0)),
-            (SeekTo::Last, None) => Ok(Method::Push(END)),
+        match (&reset.to, &reset.only) {
+            (Target::Place(SeekTo::First), None) => Ok(Method::Push(0)),
+            (Target::Place(SeekTo::Last), None) => Ok(Method::Push(END)),
             // The broker's search returns any one of the messages of a millisecond. So it is asked for
             // the millisecond before, and skips none.
-            (SeekTo::Time(time), None) => Ok(Method::Push((clock::whole_millis(time) - 1).max(0))),
+            (Target::Place(SeekTo::Time(time)), None) => {
+                Ok(Method::Push((clock::whole_millis(*time) - 1).max(0)))
+            }
             _ => Err(Error::new(
                 ErrorKind::Unsupported,
                 "it can move live members only to the start, the end or a time, on a whole topic; stop them first",
@@ -204,7 +273,8 @@ impl Session {
         }
     }
 
-    async fn apply(&self, plan: &Plan, group: &str, topic: &str) -> Result<Vec<OffsetChange>> {
+    async fn apply(&self, plan: &Plan, group: &str) -> Result<Vec<OffsetChange>> {
+        let topic = &plan.topic;
         let request =
             ResetOffsets { topic: topic.into(), group: group.into(), force: true, ..ResetOffsets::default() };
         let mut changes = plan.changes.clone();

@@ -1,11 +1,12 @@
 //! Topics and their settings.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use liftmq_remoting::protocol::command::{
-    DeleteRoute, DeleteTopic, GetTopicConfig, GetTopicConfigs, GetTopicGroups, ListTopics, PutTopic,
-    QueueData, TopicConfig, perm,
+    DeleteRoute, DeleteTopic, GetTopicConfig, GetTopicConfigs, GetTopicGroups, ListClusterTopics, ListTopics,
+    PutTopic, QueueData, TopicConfig, perm,
 };
 use liftmq_remoting::protocol::names::AUTO_CREATE_TOPIC;
 
@@ -14,20 +15,22 @@ use super::order_list::Resized;
 use super::{Admin, Session};
 use crate::model::{Broker, Error, ErrorKind, Refusal, Result, unless};
 
-const MAX_QUEUES_PER_BROKER: u32 = 1024;
+pub(super) const MAX_QUEUES_PER_BROKER: u32 = 1024;
 const DEFAULT_QUEUES: i32 = 8;
 const ROUTE_POLL: Duration = Duration::from_millis(20);
-const MESSAGE_TYPE: &str = "message.type";
+pub(super) const MESSAGE_TYPE: &str = "message.type";
 
 /// Changes to a topic. What is not set keeps its value or, in a new topic, takes its default.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct TopicSettings {
-    read_queues: Option<u32>,
-    write_queues: Option<u32>,
-    readable: Option<bool>,
-    writable: Option<bool>,
-    message_type: Option<String>,
+    pub(super) read_queues: Option<u32>,
+    pub(super) write_queues: Option<u32>,
+    pub(super) readable: Option<bool>,
+    pub(super) writable: Option<bool>,
+    pub(super) message_type: Option<String>,
+    /// 5.x's other attributes.
+    pub(super) attributes: BTreeMap<String, String>,
     brokers: Vec<String>,
 }
 
@@ -70,15 +73,26 @@ impl TopicSettings {
         self
     }
 
-    fn check(&self) -> Result<()> {
+    pub(super) fn check(&self) -> Result<()> {
         let mut counts = self.read_queues.into_iter().chain(self.write_queues);
         if let Some(queues) = counts.find(|queues| !(1..=MAX_QUEUES_PER_BROKER).contains(queues)) {
             let text =
                 format!("a topic has 1 to {MAX_QUEUES_PER_BROKER} queues on each broker, not {queues}");
             return Err(Error::invalid(text));
         }
+        // Attributes travel as one list, so text with other characters could add more of them.
+        let is_plain = |text: &str| {
+            !text.is_empty()
+                && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        };
+        if let Some((name, value)) =
+            self.attributes.iter().find(|(name, value)| !is_plain(name) || !is_plain(value))
+        {
+            let text =
+                format!("the attribute {name:?} = {value:?} needs letters, digits and . _ - on both sides");
+            return Err(Error::invalid(text));
+        }
         match &self.message_type {
-            // Attributes travel as one list, so a name with other characters could add more of them.
             Some(name) if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphabetic()) => Err(
                 Error::invalid(format!("the message type {name:?} is not a word, such as NORMAL or FIFO")),
             ),
@@ -86,7 +100,7 @@ impl TopicSettings {
         }
     }
 
-    fn request(&self, topic: &str, old: Option<TopicConfig>) -> Result<PutTopic> {
+    pub(super) fn request(&self, topic: &str, old: Option<TopicConfig>) -> Result<PutTopic> {
         let old = old.unwrap_or(TopicConfig {
             read_queue_nums: DEFAULT_QUEUES,
             write_queue_nums: DEFAULT_QUEUES,
@@ -98,6 +112,7 @@ impl TopicSettings {
         let other_bits = old.perm & !(perm::READ | perm::WRITE);
         let type_change =
             self.message_type.iter().map(|name| format!("+{MESSAGE_TYPE}={}", name.to_uppercase()));
+        let others = self.attributes.iter().map(|(name, value)| format!("+{name}={value}"));
         let request = PutTopic {
             topic: topic.into(),
             default_topic: AUTO_CREATE_TOPIC.into(),
@@ -111,7 +126,7 @@ impl TopicSettings {
             },
             sys_flag: Some(old.topic_sys_flag),
             order: old.order,
-            attributes: type_change.collect(),
+            attributes: Vec::from_iter(type_change.chain(others)).join(","),
         };
         if self.write_queues.is_some() && request.write_queues > request.read_queues {
             return Err(Error::invalid(format!(
@@ -129,6 +144,8 @@ impl TopicSettings {
 pub struct TopicInfo {
     /// The broker's name.
     pub broker: String,
+    /// The broker's cluster.
+    pub cluster: String,
     /// How many queues consumers read.
     pub read_queues: u32,
     /// How many queues producers send to.
@@ -145,7 +162,14 @@ impl Admin {
     /// The topics that the name servers list, sorted, RocketMQ's own included. Under a namespace, only its topics.
     pub async fn topics(&self) -> Result<Vec<String>> {
         let session = self.0.lifecycle.running("list topics")?;
-        let answers = session.instance.name_servers.ask(&ListTopics {}).await?;
+        let (name_servers, cluster) = (&session.instance.name_servers, self.0.settings.cluster.clone());
+        let answers = if cluster.is_empty() {
+            name_servers.ask(&ListTopics {}).await?
+        } else {
+            // A name server gives a cluster that it does not know an empty list.
+            session.brokers().await?;
+            name_servers.ask(&ListClusterTopics { cluster }).await?
+        };
         Ok(session.own_names(answers.into_iter().flat_map(|list| list.0.topic_list)))
     }
 
@@ -155,6 +179,7 @@ impl Admin {
         let describe = |broker: Arc<Broker>| async move {
             Ok(Vec::from_iter(session.topic_config(&broker, topic).await?.map(|mut config| TopicInfo {
                 broker: broker.name.to_string(),
+                cluster: broker.cluster().to_string(),
                 read_queues: config.read_queue_nums.max(0) as u32,
                 write_queues: config.write_queue_nums.max(0) as u32,
                 readable: config.perm & perm::READ != 0,
@@ -202,7 +227,7 @@ impl Admin {
         let (session, topic) = self.for_topic("delete a topic", topic)?;
         let deleted = async {
             session.tell_all(&DeleteTopic { topic: topic.clone() }).await?;
-            let request = DeleteRoute { topic: topic.clone(), ..DeleteRoute::default() };
+            let request = DeleteRoute { topic: topic.clone(), cluster: self.0.settings.cluster.clone() };
             session.tell(&session.instance.name_servers.addresses().await?, &request).await?;
             session.delete_order_list(&topic).await
         };
@@ -224,7 +249,7 @@ impl Session {
         Ok(wire.call_master(broker, &GetTopicConfigs {}).await?.0.topic_config_table.remove(topic))
     }
 
-    async fn put_topic(
+    pub(super) async fn put_topic(
         &self,
         topic: &str,
         settings: &TopicSettings,

@@ -7,7 +7,7 @@ use liftmq_remoting::protocol::names;
 use super::fan_out::Partial;
 use super::messages::has_key;
 use super::{Admin, time_of};
-use crate::model::{Received, Refusal, Result};
+use crate::model::{ErrorKind, Received, Result};
 
 /// What happened to a traced message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,8 +50,8 @@ impl Admin {
     /// `trace_topic` is for those that do not write to `RMQ_SYS_TRACE_TOPIC`.
     pub async fn trace(&self, id: &str, trace_topic: Option<&str>) -> Result<Partial<Vec<TraceEvent>>> {
         let (session, topic) = self.for_topic("read a trace", trace_topic.unwrap_or(names::TRACE_TOPIC))?;
-        let carriers = session.find(&topic, id, has_key).await.map_err(|error| match error.refusal() {
-            Some(Refusal::NoTopic) => error.context("the brokers keep no traces; set traceTopicEnable=true"),
+        let carriers = session.find(&topic, id, has_key).await.map_err(|error| match error.kind() {
+            ErrorKind::NoRoute => error.context("the brokers keep no traces; set traceTopicEnable=true"),
             _ => error,
         })?;
         let events = |carrier: &Received| {

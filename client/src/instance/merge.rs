@@ -35,6 +35,18 @@ pub(super) fn merge(answers: Vec<TopicRoute>, is_dead: impl Fn(&BrokerData) -> b
     merged
 }
 
+/// The part of a route that is in one cluster, if any is.
+pub(super) fn within_cluster(mut route: TopicRoute, cluster: &str) -> Option<TopicRoute> {
+    let others = Vec::from_iter(route.broker_datas.extract_if(.., |data| data.cluster != cluster));
+    let is_own = |broker: &str| others.iter().all(|other| other.broker_name != broker);
+    route.queue_datas.retain(|data| is_own(&data.broker_name));
+    if let Some(list) = &mut route.order_topic_conf {
+        let entries = list.split(';').filter(|entry| entry.split(':').next().is_some_and(is_own));
+        *list = Vec::from_iter(entries).join(";");
+    }
+    (!route.broker_datas.is_empty()).then_some(route)
+}
+
 /// The best entry for each name, sorted by name.
 fn elect<'a, T: Clone + PartialEq + 'a, Rank: Ord>(
     entries: impl Iterator<Item = &'a T>,

@@ -178,10 +178,18 @@ impl NameServers {
             }
             _ => error.context(format_args!("cannot find the route of topic {topic}")),
         })?;
-        Ok(self.merged(answers.into_iter().map(|answer| answer.0)))
+        let (route, cluster) =
+            (self.merged(answers.into_iter().map(|answer| answer.0)), &self.settings.cluster);
+        if cluster.is_empty() {
+            return Ok(route);
+        }
+        merge::within_cluster(route, cluster).ok_or_else(|| {
+            let text = format!("topic {topic} does not exist in cluster {cluster:?}, so create it first");
+            Error::new(ErrorKind::NoRoute, text)
+        })
     }
 
-    /// Every broker that any name server lists, by name.
+    /// Every broker that any name server lists, by name and whatever its cluster.
     pub async fn listed_brokers(&self) -> Result<Vec<BrokerData>> {
         let answers = self.ask(&GetClusterInfo {}).await?;
         let lists = answers.into_iter().map(|info| TopicRoute {

@@ -1,5 +1,6 @@
 //! One request to a server, as hooks see it.
 
+use liftmq_remoting::protocol::signing::NEW_SECRET;
 use liftmq_remoting::transport::Request;
 use tokio::time::Instant;
 
@@ -28,7 +29,10 @@ impl Hooks {
         if self.is_empty() {
             return Ok(None);
         }
-        let (code, fields) = (request.header.code, std::mem::take(&mut request.header.fields));
+        let (code, mut fields) = (request.header.code, std::mem::take(&mut request.header.fields));
+        // Hooks see no credentials, and an admin's request may carry a new account's.
+        let secret = fields.get(NEW_SECRET).unwrap_or_default().to_owned();
+        fields.set(NEW_SECRET, "");
         let mut call = Call { address: address.to_owned(), code, fields };
         if let Err(veto) = self.before(|hook| hook.before_call(&mut call)) {
             let veto = veto.context(format_args!("request {code} to {}", address.escape_debug()));
@@ -36,6 +40,7 @@ impl Hooks {
             return Err(veto);
         }
         request.header.fields = call.fields.clone();
+        request.header.fields.push(NEW_SECRET, &secret);
         Ok(Some(Box::new(CallWatch { call, started: Instant::now() })))
     }
 }

@@ -71,6 +71,12 @@ macro_rules! connection_settings {
             self
         }
 
+        /// Uses only the brokers of this cluster, where the name servers list several.
+        pub fn cluster(mut self, cluster: impl Into<String>) -> Self {
+            self.settings.cluster = cluster.into();
+            self
+        }
+
         /// Sets how the client id starts; a unique suffix always follows. Default: the host's name.
         pub fn client_name(mut self, name: impl Into<String>) -> Self {
             self.settings.client_name = name.into();

@@ -3,6 +3,7 @@
 mod by_pointer;
 pub(crate) mod clock;
 pub(crate) mod lock;
+pub(crate) mod locked_file;
 pub(crate) mod panic;
 pub(crate) mod search;
 mod tasks;

@@ -1,10 +1,12 @@
 //! The broker's settings and status, in the JSON that Apache's tools read.
 
 use liftmq_remoting::protocol::Frame;
+use liftmq_remoting::protocol::command::{HaStatus, Json};
 use serde_json::{Map, Value, json};
 
 use super::groups::Group;
-use super::{Answer, State, TopicConfig};
+use super::topics::TIMER_TOPIC;
+use super::{Answer, Role, State, TopicConfig};
 use crate::server::json_reply;
 
 fn topic_json(name: &str, config: &TopicConfig) -> Value {
@@ -68,6 +70,13 @@ impl State {
             "brokerVersionDesc": "V5_5_0",
             "commitLogMinOffset": log.start.to_string(),
             "commitLogMaxOffset": log.end.to_string(),
+            "timerCongestNum": self.parked(TIMER_TOPIC).count().to_string(),
         }}))
+    }
+
+    /// A replica that runs is never behind.
+    pub(super) fn ha_status(&self, role: Role) -> Json<HaStatus> {
+        let master = role == Role::Master;
+        Json(HaStatus { master, in_sync_slave_nums: (master && self.replica_is_up).into() })
     }
 }

@@ -9,7 +9,6 @@ use liftmq_remoting::transport::{Connection, Handler, Responder, dispatch};
 use super::{Broker, Role};
 use crate::server::{Call, Refusal, decoded};
 
-const GET_PRODUCER_CONNECTIONS: i32 = 204;
 const COLLECT_CONSUMER_STATUS: i32 = 223;
 const GET_GROUP_CONFIG: i32 = 352;
 
@@ -73,7 +72,13 @@ impl Handler for Serving {
             GetTopicConfig::CODE => state().describe_topic(field("topic")),
             GET_GROUP_CONFIG => state().describe_group(field("group")),
             GetRuntimeInfo::CODE => Ok(state().describe_runtime()),
-            GET_PRODUCER_CONNECTIONS => state().producer_connections(field("producerGroup")),
+            GetProducerConnections::CODE => decoded(&frame, |request| state().producer_connections(request)),
+            GetProducers::CODE => Ok(state().producers().to_response()),
+            GetDelayOffsets::CODE => Ok(state().delay_offsets()),
+            GetHaStatus::CODE => Ok(state().ha_status(self.role).to_response()),
+            GetRequestModes::CODE => Ok(state().request_modes().to_response()),
+            GetBrokerConfig::CODE => Ok(state().describe_config(self.role).to_response()),
+            CreateUser::CODE..=ListAcls::CODE => state().users.serve(&frame),
             UpdateBrokerConfig::CODE => decoded(&frame, |request| state().update_config(request)),
             ForbidGroup::CODE => decoded(&frame, |request| state().forbid_group(request)),
             SetRequestMode::CODE => decoded(&frame, |request| state().set_request_mode(request)),

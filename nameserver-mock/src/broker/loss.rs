@@ -28,15 +28,18 @@ impl State {
     }
 
     pub fn expire_messages(&mut self) {
-        self.store.expire(topics::is_ordinary);
+        let cluster = self.shared.settings.cluster_of(&self.name);
+        self.store.expire(|topic| topics::is_ordinary(topic, cluster));
         self.compacted.compact();
     }
 
     /// Leaves what a replica would have that was `lost` messages behind in each queue.
     pub fn lose_latest(&mut self, lost: usize) {
-        self.store.truncate(topics::is_ordinary, lost);
+        let is_ordinary =
+            |topic: &str| topics::is_ordinary(topic, self.shared.settings.cluster_of(&self.name));
+        self.store.truncate(is_ordinary, lost);
         let end = |topic: &str, queue_id| {
-            if topics::is_ordinary(topic) { self.store.range(topic, queue_id).end } else { i64::MAX }
+            if is_ordinary(topic) { self.store.range(topic, queue_id).end } else { i64::MAX }
         };
         self.offsets.clamp(end);
         self.compacted.truncate(end);

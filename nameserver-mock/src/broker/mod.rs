@@ -1,7 +1,9 @@
 //! A broker. All its state is behind one lock, and each file adds the requests of one subject.
 
+mod access;
 mod backlog;
 mod compaction;
+mod config;
 mod describe;
 mod dispatch;
 mod filter;
@@ -67,6 +69,7 @@ impl Broker {
             name_servers,
             address: SocketAddr::new(shared.settings.advertised_ip(), 0),
             master_is_up: false,
+            replica_is_up: false,
             now: 0,
             next_due: 0,
             alarm: alarm.clone(),
@@ -76,6 +79,8 @@ impl Broker {
             store: store::Store::new(shared.settings.retention),
             compacted: Default::default(),
             policy: Default::default(),
+            notes: config::default_notes(),
+            users: access::Users::new(&shared.settings),
             offsets: Default::default(),
             members: Default::default(),
             locks: Default::default(),
@@ -128,6 +133,7 @@ pub(crate) struct State {
     /// The master's.
     address: SocketAddr,
     master_is_up: bool,
+    replica_is_up: bool,
     /// The cluster's time when the lock was taken. It never goes back.
     now: i64,
     next_due: i64,
@@ -139,6 +145,9 @@ pub(crate) struct State {
     store: store::Store,
     compacted: compaction::CompactedQueues,
     policy: policy::Policy,
+    /// Settings that the mock keeps and does not act on.
+    notes: BTreeMap<&'static str, String>,
+    users: access::Users,
     pub offsets: offsets::Offsets,
     pub members: members::MembersByRole,
     pub locks: locks::Locks,
@@ -154,8 +163,9 @@ impl State {
     pub fn started(&mut self, role: Role, address: SocketAddr) {
         let zone = self.shared.settings.zones.get(&*self.name);
         for name_server in &self.name_servers {
-            name_server.register_broker(&self.name, zone, role as i64, address);
+            name_server.register_broker(&self.name, self.cluster(), zone, role as i64, address);
         }
+        self.replica_is_up |= role == Role::Replica;
         if role == Role::Master {
             (self.address, self.master_is_up) = (address, true);
             self.topics.keys().for_each(|topic| self.register_topic(topic));
@@ -165,6 +175,7 @@ impl State {
 
     pub fn stopped(&mut self, role: Role) {
         self.name_servers.iter().for_each(|server| server.unregister_broker(&self.name, role as i64));
+        self.replica_is_up &= role != Role::Replica;
         if role == Role::Master {
             self.master_is_up = false;
             self.locks.clear();
@@ -197,6 +208,10 @@ impl State {
         }
         self.wake_all_pops();
         self.expire_pulls();
+    }
+
+    fn cluster(&self) -> &str {
+        self.shared.settings.cluster_of(&self.name)
     }
 
     pub fn now(&self) -> i64 {

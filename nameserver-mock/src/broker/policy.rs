@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use liftmq_remoting::protocol::command::*;
-use liftmq_remoting::protocol::{MessageQueue, code};
+use liftmq_remoting::protocol::{MessageQueue, code, names};
 
 use super::{Answer, State};
 use crate::server::Refusal;
@@ -12,13 +12,12 @@ pub(super) struct Policy {
     pub permission: i32,
     /// Groups, each with a topic that it may not read.
     banned: BTreeSet<(String, String)>,
-    /// Groups, each with a topic that it is told to pop.
-    popping: BTreeSet<(String, String)>,
+    modes: RequestModes,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { permission: perm::READ | perm::WRITE, banned: BTreeSet::new(), popping: BTreeSet::new() }
+        Self { permission: perm::READ | perm::WRITE, banned: BTreeSet::new(), modes: RequestModes::default() }
     }
 }
 
@@ -38,15 +37,6 @@ impl State {
         Err(Refusal::new(code::NO_PERMISSION, remark))
     }
 
-    pub(super) fn update_config(&mut self, request: UpdateBrokerConfig) -> Answer {
-        let changes = String::from_utf8_lossy(&request.changes);
-        let permission = changes.trim().strip_prefix("brokerPermission=").and_then(|bits| bits.parse().ok());
-        self.policy.permission = permission
-            .ok_or_else(|| Refusal::new(code::NOT_SUPPORTED, "the mock can change only brokerPermission"))?;
-        self.topics.keys().for_each(|topic| self.register_topic(topic));
-        Ok(())
-    }
-
     pub(super) fn forbid_group(&mut self, request: ForbidGroup) -> Answer<Json<GroupAccess>> {
         let ForbidGroup { group, topic, readable } = request;
         let pair = (group.clone(), topic.clone());
@@ -59,20 +49,26 @@ impl State {
     }
 
     pub(super) fn set_request_mode(&mut self, SetRequestMode { setting }: SetRequestMode) -> Answer {
+        if setting.topic.starts_with(names::RETRY_PREFIX) {
+            return Err(Refusal::new(code::NO_PERMISSION, "retry topic is not allowed to set mode"));
+        }
         self.topic(&setting.topic)?;
         self.group(&setting.consumer_group)?;
-        let pair = (setting.consumer_group, setting.topic);
-        match &*setting.mode {
-            request_mode::POP => self.policy.popping.insert(pair),
-            _ => self.policy.popping.remove(&pair),
-        };
+        let groups = self.policy.modes.message_request_mode_map.entry(setting.topic.clone()).or_default();
+        groups.insert(setting.consumer_group.clone(), setting);
         Ok(())
+    }
+
+    pub(super) fn request_modes(&self) -> Json<RequestModes> {
+        Json(self.policy.modes.clone())
     }
 
     /// A group that pops gets all of each broker's queues. The mock does not divide them for one that pulls.
     pub(super) fn query_assignment(&mut self, request: QueryAssignment) -> Answer<Json<Assignments>> {
         let AssignmentQuery { topic, consumer_group, .. } = request.query;
-        if !self.policy.popping.contains(&(consumer_group, topic.clone())) {
+        let set =
+            self.policy.modes.message_request_mode_map.get(&topic).and_then(|all| all.get(&consumer_group));
+        if set.is_none_or(|set| set.mode != request_mode::POP) {
             return Err(Refusal::new(code::NOT_SUPPORTED, "the mock assigns queues only in POP mode"));
         }
         let brokers: BTreeSet<_> = self.name_servers.iter().flat_map(|server| server.hosts(&topic)).collect();

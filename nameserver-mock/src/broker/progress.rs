@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use liftmq_remoting::protocol::command::*;
-use liftmq_remoting::protocol::{Frame, QueueMap, code};
+use liftmq_remoting::protocol::{QueueMap, code, names};
 use serde_json::json;
 
 use super::dispatch::Serving;
@@ -51,7 +51,10 @@ impl State {
         let mut table = QueueMap::default();
         for (topic, config) in topics.into_iter().filter_map(|topic| self.topics.get_key_value(topic)) {
             table.0.extend((0..config.read_queues).map(|queue_id| {
-                let committed = self.offsets.get(group, topic, queue_id).unwrap_or(0);
+                let committed = match (group.as_str(), topic.as_str()) {
+                    (names::TRANSACTION_CHECK_GROUP, names::HALF_TOPIC) => self.first_open_transaction(),
+                    _ => self.offsets.get(group, topic, queue_id).unwrap_or(0),
+                };
                 let lag = json!({
                     "brokerOffset": self.store.range(topic, queue_id).end,
                     "consumerOffset": committed,
@@ -87,11 +90,26 @@ impl State {
         }))
     }
 
-    pub(super) fn producer_connections(&self, group: &str) -> Answer<Frame> {
-        let Some(members) = self.members.master().producers.get(group) else {
-            return Err(Refusal::system(format!("the producer group[{group}] not exist")));
+    pub(super) fn producer_connections(
+        &self,
+        request: GetProducerConnections,
+    ) -> Answer<Json<ProducerConnections>> {
+        let Some(members) = self.members.master().producers.get(&request.group) else {
+            return Err(Refusal::system(format!("the producer group[{}] not exist", request.group)));
         };
-        Ok(json_reply(&json!({ "connectionSet": members.values().map(describe).collect::<Vec<_>>() })))
+        Ok(Json(ProducerConnections { connection_set: members.values().map(describe).collect() }))
+    }
+
+    pub(super) fn producers(&self) -> Json<ProducerTable> {
+        let connection = |MemberConnection { client_id, client_addr, language, .. }| ProducerConnection {
+            client_id,
+            remote_address: format!("/{client_addr}"),
+            language,
+        };
+        let groups = self.members.master().producers.iter();
+        let data =
+            groups.map(|(group, all)| (group.clone(), all.values().map(describe).map(connection).collect()));
+        Json(ProducerTable { data: data.collect() })
     }
 
     pub(super) fn get_topic_groups(

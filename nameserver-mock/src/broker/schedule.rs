@@ -2,8 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use liftmq_remoting::protocol::code;
+use liftmq_remoting::protocol::command::DelayOffsets;
 use liftmq_remoting::protocol::properties::key;
+use liftmq_remoting::protocol::{Frame, Record, code, fastjson};
 
 use super::send::Draft;
 use super::topics::{SCHEDULE_TOPIC, TIMER_TOPIC};
@@ -78,6 +79,23 @@ impl State {
             let kept = self.store.log_range();
             self.schedule.retain(|(_, log_offset)| kept.contains(log_offset));
         }
+    }
+
+    /// The messages of one of the two topics that are not yet due, the soonest first.
+    pub(super) fn parked(&self, topic: &'static str) -> impl Iterator<Item = Record> {
+        let records = self.schedule.iter().filter_map(|(_, at)| Some(self.store.at(*at)?.record()));
+        records.filter(move |record| record.topic() == topic)
+    }
+
+    pub(super) fn delay_offsets(&self) -> Frame {
+        let levels = 1..=self.topics[SCHEDULE_TOPIC].read_queues;
+        let offset_table = levels.map(|level| (level, self.store.range(SCHEDULE_TOPIC, level - 1).end));
+        let mut offsets = DelayOffsets { offset_table: offset_table.collect() };
+        for record in self.parked(SCHEDULE_TOPIC) {
+            let level = offsets.offset_table.entry(record.queue_id() + 1);
+            level.and_modify(|first| *first = record.queue_offset().min(*first));
+        }
+        Frame { body: fastjson::to_vec_with_bare_keys(&offsets).into(), ..Frame::new(code::SUCCESS) }
     }
 
     pub(super) fn deliver_scheduled(&mut self) {

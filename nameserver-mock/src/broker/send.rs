@@ -12,7 +12,6 @@ use liftmq_remoting::protocol::{Record, RecordParts, batch, code, names, sys_fla
 use super::dispatch::Serving;
 use super::{Answer, State, TopicConfig, compaction, schedule, topics, transactions};
 use crate::server::Refusal;
-use crate::shared::CLUSTER_NAME;
 
 const MAX_BODY_SIZE: usize = 4 << 20;
 const REGION: &str = "DefaultRegion";
@@ -184,7 +183,7 @@ impl State {
         draft.set(key::POP_CHECKPOINT, "");
         draft.set(key::REGION, REGION);
         draft.set(key::TRACE_ON, true);
-        draft.set(key::CLUSTER, CLUSTER_NAME);
+        draft.set(key::CLUSTER, self.cluster());
         if draft.get(key::UNIQUE_ID).is_none() {
             // No other message has this address and place in the log, and the id has the usual length.
             draft.set(key::UNIQUE_ID, self.offset_id(self.store.log_range().end));

@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 
 use liftmq_remoting::protocol::command::{DeleteTopic, PutTopic, QueueData, SendMessage, perm};
+pub(super) use liftmq_remoting::protocol::names::{HALF_TOPIC, SCHEDULE_TOPIC};
 use liftmq_remoting::protocol::{code, names};
 
 use super::dispatch::Serving;
 use super::{Answer, State};
 use crate::server::Refusal;
-use crate::shared::CLUSTER_NAME;
 
 const MAX_TOPICS: usize = 100_000;
 const MAX_QUEUES: i32 = 4096;
@@ -17,9 +17,7 @@ const TEMPLATE_QUEUES: i32 = 8;
 const MESSAGE_TYPES: [&str; 8] =
     ["UNSPECIFIED", "NORMAL", "FIFO", "DELAY", "TRANSACTION", "PRIORITY", "LITE", "MIXED"];
 
-pub(super) const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
 pub(super) const TIMER_TOPIC: &str = "rmq_sys_wheel_timer";
-pub(super) const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
 pub(super) const ABANDONED_TOPIC: &str = "TRANS_CHECK_MAX_TIME_TOPIC";
 
 #[derive(Clone, Debug)]
@@ -68,12 +66,12 @@ fn is_system(topic: &str) -> bool {
 }
 
 /// Topics of the application's own, not of a group or of the broker.
-pub(super) fn is_ordinary(topic: &str) -> bool {
+pub(super) fn is_ordinary(topic: &str, cluster: &str) -> bool {
     !(is_system(topic)
         || topic == ABANDONED_TOPIC
         || topic.starts_with(names::RETRY_PREFIX)
         || topic.starts_with(names::DEAD_LETTER_PREFIX)
-        || matches!(topic.strip_prefix(CLUSTER_NAME), Some("" | names::REPLY_SUFFIX)))
+        || matches!(topic.strip_prefix(cluster), Some("" | names::REPLY_SUFFIX)))
 }
 
 pub(super) fn check_name(topic: &str) -> Answer {
@@ -117,9 +115,10 @@ impl State {
                 TopicConfig { perm, ..TopicConfig::open(TEMPLATE_QUEUES) },
             );
         }
-        let reply_topic = format!("{CLUSTER_NAME}{}", names::REPLY_SUFFIX);
+        let cluster = settings.cluster_of(&self.name);
+        let reply_topic = format!("{cluster}{}", names::REPLY_SUFFIX);
         // Apache's tools find a cluster's brokers through the topic that has its name.
-        for topic in [names::TRACE_TOPIC, &reply_topic, CLUSTER_NAME, HALF_TOPIC] {
+        for topic in [names::TRACE_TOPIC, &reply_topic, cluster, HALF_TOPIC] {
             self.topics.insert(topic.into(), TopicConfig::open(1));
         }
         let levels = settings.delay_levels.len().min(MAX_QUEUES as usize) as i32;

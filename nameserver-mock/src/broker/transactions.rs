@@ -92,6 +92,12 @@ impl State {
         Ok(())
     }
 
+    /// Its offset in the half topic, or else that topic's end.
+    pub(super) fn first_open_transaction(&self) -> i64 {
+        let first = self.open_transactions.keys().find_map(|log_offset| self.store.at(*log_offset));
+        first.map_or(self.store.range(HALF_TOPIC, 0).end, |entry| entry.record().queue_offset())
+    }
+
     pub(super) fn check_transactions(&mut self) {
         let (kept, mut due) = (self.store.log_range(), Vec::new());
         self.open_transactions.retain(|log_offset, time| {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use liftmq_remoting::protocol::{Frame, code, signing};
+use liftmq_remoting::protocol::Frame;
 use liftmq_remoting::transport::{CloseReason, Connection, Handler};
 
 use super::call::Link;
-use super::{Call, Peer, Refusal, Server, Service};
+use super::{Call, Peer, Server, Service};
 use crate::fault::Effect;
 
 pub(super) struct Session {
@@ -52,25 +52,14 @@ impl Server {
     fn handle(&self, call: Call, frame: Frame) {
         match &self.service {
             Service::NameServer(routes) => routes.serve(call, frame),
-            Service::Broker(broker, role) => match self.authenticate(&frame) {
-                Ok(()) => broker.serve(*role, call, frame),
-                Err(refusal) => call.refuse(refusal),
-            },
+            Service::Broker(broker, role) => {
+                let has_acl = !self.conditions.shared.settings.users.is_empty();
+                let admitted = has_acl.then(|| broker.inspect().admit(&frame, call.peer.address().ip()));
+                match admitted {
+                    Some(Err(refusal)) => call.refuse(refusal),
+                    _ => broker.serve(*role, call, frame),
+                }
+            }
         }
-    }
-
-    fn authenticate(&self, Frame { header, body }: &Frame) -> Result<(), Refusal> {
-        let users = &self.conditions.shared.settings.users;
-        if users.is_empty() {
-            return Ok(());
-        }
-        let deny = |remark: &str| Refusal::new(code::NO_PERMISSION, remark);
-        let user = header.fields.get(signing::ACCESS_KEY).ok_or_else(|| deny("username cannot be null."))?;
-        let secret = users.get(user).ok_or_else(|| deny(&format!("User:{user} is not found.")))?;
-        let expected = signing::signature(&header.fields, std::slice::from_ref(body), &secret.0);
-        if header.fields.get(signing::SIGNATURE) != Some(&expected) {
-            return Err(deny("check signature failed."));
-        }
-        Ok(())
     }
 }

@@ -4,6 +4,12 @@ pub const AUTO_CREATE_TOPIC: &str = "TBW102";
 pub const TRACE_TOPIC: &str = "RMQ_SYS_TRACE_TOPIC";
 /// Every broker has this group, so reading under it creates nothing.
 pub const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
+/// Delayed messages and retries wait here, in a queue for each delay level.
+pub const SCHEDULE_TOPIC: &str = "SCHEDULE_TOPIC_XXXX";
+/// Transactions' messages wait here for their end.
+pub const HALF_TOPIC: &str = "RMQ_SYS_TRANS_HALF_TOPIC";
+/// Its offset on [`HALF_TOPIC`] is how far the broker knows every transaction to have ended.
+pub const TRANSACTION_CHECK_GROUP: &str = "CID_RMQ_SYS_TRANS";
 pub const RETRY_PREFIX: &str = "%RETRY%";
 pub const DEAD_LETTER_PREFIX: &str = "%DLQ%";
 pub const REPLY_SUFFIX: &str = "_REPLY_TOPIC";

@@ -10,9 +10,11 @@ use super::Fields;
 pub const ACCESS_KEY: &str = "AccessKey";
 pub const SECURITY_TOKEN: &str = "SecurityToken";
 pub const SIGNATURE: &str = "Signature";
+/// The field in which ACL 1.0 takes the secret of an account that is being set up.
+pub const NEW_SECRET: &str = "secretKey";
 
 pub(super) fn is_secret(field: &str) -> bool {
-    matches!(field, SECURITY_TOKEN | SIGNATURE)
+    matches!(field, SECURITY_TOKEN | SIGNATURE | NEW_SECRET)
 }
 
 /// Adds the credentials and the signature. No field may change afterwards.

@@ -77,6 +77,8 @@ fn read_as_every_command(frame: &Frame) {
         PutGroup DeleteGroup GetTopicConfig GetTopicConfigs GetGroupConfigs GetBrokerConfig GetRuntimeInfo
         GetTopicStats GetGroupConnections GetConsumeStats GetTopicGroups ResetOffsets QueryByKey ViewMessage
         CheckTransaction MembersChanged AdoptOffsets GetConsumerStatus GetRunningInfo ConsumeDirectly PushReply
+        CreateUser ListUsers PutAcl ListAcls PutAccount ListAccounts GetHaStatus GetControllerLeader GetSyncState
+        GetProducerConnections GetProducers GetDelayOffsets GetRequestModes
     }
 }
 

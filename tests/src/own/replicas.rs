@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use liftmq_remoting::protocol::command::*;
-use liftmq_remoting::protocol::{DecodeError, Frame};
 
 use super::jvm::next_port;
 use super::{OwnCluster, Setup};
@@ -112,28 +111,11 @@ impl OwnCluster {
         }
         let Some(controller) = &self.controller else { return };
         eventually_eq("the replicas in sync", Replication::Controller.labels().len(), async || {
-            let state =
-                self.call_address(controller, &GetSyncState).await.map(|state| state.0).unwrap_or_default();
-            state["replicasInfoTable"][BROKER_A]["inSyncReplicas"].as_array().map_or(0, Vec::len)
+            let states =
+                self.call_address(controller, &GetSyncState { brokers: vec![BROKER_A.into()] }).await;
+            let state = states.ok().and_then(|mut states| states.0.replicas_info_table.remove(BROKER_A));
+            state.map_or(0, |state| state.in_sync_replicas.len())
         })
         .await;
     }
-}
-
-/// A controller's view of [`BROKER_A`].
-struct GetSyncState;
-
-impl Wire for GetSyncState {
-    fn write(&self, frame: &mut Frame) {
-        Json([BROKER_A.to_owned()]).write(frame);
-    }
-
-    fn read(_: &Frame) -> Result<Self, DecodeError> {
-        Ok(Self)
-    }
-}
-
-impl Command for GetSyncState {
-    const CODE: i32 = 1006;
-    type Reply = Json<serde_json::Value>;
 }

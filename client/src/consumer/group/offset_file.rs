@@ -1,24 +1,18 @@
 //! The offset file of a broadcast consumer: versioned JSON, replaced atomically.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use liftmq_remoting::protocol::MessageQueue;
 use serde::{Deserialize, Serialize};
 
 use crate::model::{Error, ErrorKind, Result};
+use crate::support::locked_file::{LockedFile, parse_versioned};
 
 const VERSION: u32 = 1;
-const MAX_FILE_BYTES: u64 = 64 * 1024 * 1024;
 
 pub(super) type Table = BTreeMap<MessageQueue, u64>;
-
-#[derive(Deserialize)]
-struct Versioned {
-    version: u32,
-}
 
 #[derive(Serialize, Deserialize)]
 struct Contents {
@@ -38,29 +32,21 @@ struct Row {
 pub(super) struct OffsetFile {
     path: PathBuf,
     group: String,
-    /// The lock is on a file of its own, since each save replaces the offset file.
-    lock: Option<File>,
+    file: Option<LockedFile>,
 }
 
 impl OffsetFile {
     pub fn open(path: PathBuf, group: String) -> Result<(Self, Table)> {
         let failed = |error: io::Error| io_error(&path, &error);
-        fs::create_dir_all(folder_of(&path)).map_err(failed)?;
-        let lock = File::create(path_with(&path, ".lock")).map_err(failed)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => failed(io::Error::other("another consumer is using it")),
-            TryLockError::Error(error) => failed(error),
-        })?;
-        let mut text = Vec::new();
-        let table = match File::open(&path).and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut text)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Table::new(),
-            Err(error) => return Err(failed(error)),
-            Ok(_) => parse(&text, &group).map_err(|flaw| {
+        let file = LockedFile::open(&path, "consumer").map_err(failed)?;
+        let table = match file.read().map_err(failed)? {
+            None => Table::new(),
+            Some(text) => parse(&text, &group).map_err(|flaw| {
                 let text = format!("the offset file {} {flaw}. It was left as it is; mend it, or move it away to start afresh", path.display());
                 Error::new(ErrorKind::Corrupt, text)
             })?,
         };
-        Ok((Self { path, group, lock: Some(lock) }, table))
+        Ok((Self { path, group, file: Some(file) }, table))
     }
 
     pub fn save(&self, table: &Table) -> Result<()> {
@@ -76,38 +62,19 @@ impl OffsetFile {
             offsets: table.iter().map(row).collect(),
         };
         let write = || {
-            if self.lock.is_none() {
-                return Err(io::Error::other("the consumer has shut down"));
-            }
-            let draft = path_with(&self.path, ".tmp");
-            let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec_pretty(&contents)?)?;
-            file.sync_all()?;
-            fs::rename(draft, &self.path)?;
-            // Makes the rename durable, where a folder can be opened.
-            File::open(folder_of(&self.path)).map_or(Ok(()), |folder| folder.sync_all())
+            let file = self.file.as_ref().ok_or_else(|| io::Error::other("the consumer has shut down"))?;
+            file.replace(&serde_json::to_vec_pretty(&contents)?)
         };
         write().map_err(|error| io_error(&self.path, &error))
     }
 
     pub fn release(&mut self) {
-        // Unlock before closing: a child process that is being spawned holds a copy of the descriptor,
-        // and would keep the lock.
-        if let Some(lock) = self.lock.take() {
-            let _ = lock.unlock();
-        }
+        self.file = None;
     }
 }
 
 fn parse(text: &[u8], group: &str) -> Result<Table, String> {
-    // An editor may have added a byte-order mark.
-    let text = text.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(text);
-    let damaged = |error: serde_json::Error| format!("is damaged, or over {MAX_FILE_BYTES} bytes: {error}");
-    let Versioned { version } = serde_json::from_slice(text).map_err(damaged)?;
-    if version != VERSION {
-        return Err(format!("has format version {version}, and this release reads {VERSION}"));
-    }
-    let contents: Contents = serde_json::from_slice(text).map_err(damaged)?;
+    let contents: Contents = parse_versioned(text, VERSION)?;
     if contents.group != group {
         return Err(format!("belongs to group {:?}, not {group:?}", contents.group));
     }
@@ -118,16 +85,6 @@ fn parse(text: &[u8], group: &str) -> Result<Table, String> {
         (MessageQueue { topic: row.topic, broker_name: row.broker, queue_id: row.queue }, row.offset)
     };
     Ok(contents.offsets.into_iter().map(entry).collect())
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-fn path_with(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
 }
 
 fn io_error(path: &Path, error: &io::Error) -> Error {
@@ -146,7 +103,7 @@ mod tests {
     fn reads_version_1_and_what_it_writes() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("offsets.json");
-        fs::write(&path, VERSION_1).unwrap();
+        std::fs::write(&path, VERSION_1).unwrap();
         let (mut file, mut table) = OffsetFile::open(path.clone(), "g".into()).unwrap();
         let queue = MessageQueue { topic: "t".into(), broker_name: "b".into(), queue_id: 2 };
         assert_eq!(table.insert(queue, 9), Some(7));

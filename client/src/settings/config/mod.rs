@@ -42,6 +42,7 @@ pub struct ClientConfig {
     namespace: Option<String>,
     namespace_v2: Option<String>,
     zone: Option<String>,
+    cluster: Option<String>,
     client_name: Option<String>,
     json_headers: Option<bool>,
     trace: Option<bool>,
@@ -142,6 +143,7 @@ impl ClientConfig {
             namespace: text("NAMESPACE")?,
             namespace_v2: text("NAMESPACE_V2")?,
             zone: text("ZONE")?.filter(|_| filters_by_zone),
+            cluster: text("CLUSTER")?,
             client_name: text("CLIENT_NAME")?,
             json_headers: flag("JSON_HEADERS")?,
             trace: flag("TRACE")?,
@@ -173,6 +175,7 @@ impl ClientConfig {
         replace(&mut settings.namespace.0, &self.namespace);
         replace(&mut settings.namespace_v2, &self.namespace_v2);
         replace(&mut settings.zone, &self.zone);
+        replace(&mut settings.cluster, &self.cluster);
         replace(&mut settings.client_name, &self.client_name);
         let encoding = self.json_headers.map(|json| if json { Encoding::Json } else { Encoding::Binary });
         replace(&mut settings.encoding, &encoding);

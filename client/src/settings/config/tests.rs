@@ -23,7 +23,7 @@ fn a_file_and_the_environment_give_the_same_settings() {
     let file = from_json(json!({
         "name_servers": ["a:1", "b:2"], "address_map": { "c:3": "d:4" },
         "access_key": "app", "secret_key": "hush", "session_token": "brief",
-        "namespace": "eu", "namespace_v2": "us", "zone": "east", "client_name": "web",
+        "namespace": "eu", "namespace_v2": "us", "zone": "east", "cluster": "main", "client_name": "web",
         "json_headers": true, "trace": true,
         "request_timeout": "1s 500ms", "heartbeat_interval": "2s",
         "route_refresh_interval": "3s", "rebalance_interval": "1m",
@@ -38,6 +38,7 @@ fn a_file_and_the_environment_give_the_same_settings() {
         ("ROCKETMQ_NAMESPACE_V2", "us"),
         ("ROCKETMQ_ZONE", "east"),
         ("ROCKETMQ_ZONE_MODE", "true"),
+        ("ROCKETMQ_CLUSTER", "main"),
         ("ROCKETMQ_CLIENT_NAME", "web"),
         ("ROCKETMQ_JSON_HEADERS", "1"),
         ("ROCKETMQ_TRACE", "TRUE"),
@@ -53,6 +54,7 @@ fn a_file_and_the_environment_give_the_same_settings() {
         .namespace("eu")
         .namespace_v2("us")
         .zone("east")
+        .cluster("main")
         .client_name("web")
         .json_headers(true)
         .trace(true)

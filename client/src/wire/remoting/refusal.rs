@@ -31,6 +31,7 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::SYSTEM_ERROR, &["look message by offset failed"], Refusal::Expired),
     // 4.9 throws this for its status until it has taken its first sample, a second after it starts.
     (code::SYSTEM_ERROR, &["NoSuchElementException"], Refusal::NotReady),
+    (code::SYSTEM_ERROR, &["the producer group[", "not exist"], Refusal::NoMembers),
     (code::SYSTEM_ERROR, &["is illegal"], Refusal::WrongPlace),
     (code::SYSTEM_ERROR, &["push reply message"], Refusal::WrongPlace),
     // This includes `in-sync replicas not enough`, which 5.x's DLedger says after storing the message.

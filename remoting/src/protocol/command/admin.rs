@@ -64,6 +64,16 @@ wire! {
         broker_name: String = "bname",
     }
 
+    /// Fails if the group has no connection.
+    struct GetProducerConnections = 204 => Json<ProducerConnections>; {
+        group: String = "producerGroup",
+    }
+
+    /// From 4.9.4.
+    struct GetProducers = 328 => Json<ProducerTable>; {}
+
+    struct GetDelayOffsets = 45 => Json<DelayOffsets>; {}
+
     struct GetConsumeStats = 208 => Json<ConsumeStats>; {
         group: String = "consumerGroup",
         topic: String = "topic",
@@ -163,6 +173,28 @@ body! {
         client_addr: String,
         language: String,
         version: i32,
+    }
+
+    struct ProducerConnections {
+        connection_set: Vec<MemberConnection>,
+    }
+
+    struct ProducerTable {
+        /// By group.
+        data: BTreeMap<String, Vec<ProducerConnection>>,
+    }
+
+    struct ProducerConnection {
+        client_id: String,
+        /// An address and port, after a slash.
+        #[serde(rename = "remoteIP")]
+        remote_address: String,
+        language: String,
+    }
+
+    struct DelayOffsets {
+        /// By delay level, from 1: the first offset of that level's queue that has not been delivered.
+        offset_table: BTreeMap<i32, i64>,
     }
 
     struct ConsumeStats {

@@ -3,6 +3,7 @@
 #[macro_use]
 mod wire;
 
+mod access;
 mod admin;
 mod from_broker;
 mod group;
@@ -10,9 +11,11 @@ mod offset;
 mod policy;
 mod pop;
 mod pull;
+mod replication;
 mod route;
 mod send;
 
+pub use access::*;
 pub use admin::*;
 pub use from_broker::*;
 pub use group::*;
@@ -20,6 +23,7 @@ pub use offset::*;
 pub use policy::*;
 pub use pop::*;
 pub use pull::*;
+pub use replication::*;
 pub use route::*;
 pub use send::*;
 pub use wire::{Command, Json, Wire};

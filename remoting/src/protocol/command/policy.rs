@@ -1,5 +1,7 @@
 //! What operators decide beyond a topic's or a group's own settings.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 
 use super::Json;
@@ -58,6 +60,9 @@ wire! {
     struct SetRequestMode = 401 => (); {
         setting: RequestMode = JsonBody,
     }
+
+    /// From 5.0.
+    struct GetRequestModes = 402 => Json<RequestModes>; {}
 }
 
 body! {
@@ -83,6 +88,11 @@ body! {
         /// The id -1 stands for every queue of the broker.
         message_queue: MessageQueue,
         mode: String,
+    }
+
+    struct RequestModes {
+        /// By topic, then group.
+        message_request_mode_map: BTreeMap<String, BTreeMap<String, RequestMode>>,
     }
 
     struct RequestMode {

@@ -24,6 +24,10 @@ wire! {
 
     struct ListTopics = 206 => Json<TopicList>; {}
 
+    struct ListClusterTopics = 224 => Json<TopicList>; {
+        cluster: String = "cluster",
+    }
+
     struct DeleteRoute = 216 => (); {
         topic: String = "topic",
         cluster: String = "clusterName",

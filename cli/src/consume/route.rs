@@ -1,0 +1,42 @@
+//! The readable queues of the topic that `consume` reads, which may change meanwhile.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use liftmq::{Client, PullConsumer, Queue};
+use tokio::sync::mpsc;
+
+use super::TOOLS_GROUP;
+use crate::failure::Result;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+
+pub struct Route {
+    /// Sorted.
+    pub queues: Vec<Queue>,
+    /// Later lists of them.
+    pub updates: mpsc::Receiver<Vec<Queue>>,
+    /// All that have been started on, including any that have gone since.
+    pub known: BTreeSet<Queue>,
+    pub first_seen_at: SystemTime,
+}
+
+impl Route {
+    /// Looks again in the background, so that a silent name server holds up no message.
+    pub async fn watch(client: &Client, topic: &str) -> Result<Self> {
+        let scout =
+            PullConsumer::builder(TOOLS_GROUP).client(client).on_event(drop).local_offsets().build()?;
+        scout.start().await?;
+        let (first_seen_at, queues) = (SystemTime::now(), scout.queues(topic).await?);
+        let ((sender, updates), topic) = (mpsc::channel(1), topic.to_owned());
+        tokio::spawn(async move {
+            while !sender.is_closed() {
+                tokio::time::sleep(INTERVAL).await;
+                if let Ok(queues) = scout.queues(&topic).await {
+                    let _ = sender.try_send(queues);
+                }
+            }
+        });
+        Ok(Self { known: queues.iter().cloned().collect(), queues, updates, first_seen_at })
+    }
+}
