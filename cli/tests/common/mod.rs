@@ -3,18 +3,25 @@
 #![allow(dead_code, reason = "each test binary uses a part")]
 
 use std::process::Stdio;
+use std::sync::LazyLock;
 
-use liftmq_tests::{Process, within};
+use liftmq_tests::{Cluster, Process, within};
 use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::{ChildStdin, ChildStdout, Command};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_liftmq");
 
+static STATE: LazyLock<String> = LazyLock::new(|| {
+    format!("{}/state/{}", env!("CARGO_TARGET_TMPDIR"), jiff::Timestamp::now().as_nanosecond())
+});
+
 pub fn isolated(program: &str) -> Command {
     let mut command = Process::command(program);
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("TZ", "UTC");
     command.env("XDG_CONFIG_HOME", env!("CARGO_TARGET_TMPDIR"));
+    // No run may find the copies' checkpoints of an earlier one, whose names and ports may come again.
+    command.env("XDG_STATE_HOME", &*STATE);
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
@@ -202,4 +209,14 @@ pub async fn next_millisecond() -> String {
     let between = format!("{:.3}", jiff::Timestamp::now());
     tokio::time::sleep(std::time::Duration::from_millis(3)).await;
     between
+}
+
+/// Its fixed time limits include loading its own classes, which a starved machine does not manage in time.
+pub async fn mqadmin(cluster: &Cluster, line: &str) -> String {
+    loop {
+        let output = cluster.mqadmin(&line.split(' ').collect::<Vec<_>>()).await;
+        if !output.contains("RemotingTimeoutException") && !output.contains("RemotingConnectException") {
+            return output;
+        }
+    }
 }

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod operations;
+
 use common::*;
 use liftmq_tests::acl::{ADMIN, with_acl};
 use liftmq_tests::*;

@@ -24,16 +24,6 @@ fn ours(objects: &[Value], names: &[&str]) -> Vec<String> {
     sorted(objects.iter().map(|object| words(object).join(" ")).collect())
 }
 
-/// Its fixed time limits include loading its own classes, which a starved machine does not manage in time.
-async fn mqadmin(cluster: &Cluster, line: &str) -> String {
-    loop {
-        let output = cluster.mqadmin(&line.split(' ').collect::<Vec<_>>()).await;
-        if !output.contains("RemotingTimeoutException") && !output.contains("RemotingConnectException") {
-            return output;
-        }
-    }
-}
-
 async fn answers_agree_with_mqadmin(cluster: Cluster) {
     let (liftmq, topic, group) = (Liftmq::at(cluster.name_server()), cluster.unique("t"), cluster.group());
     let ask = async |line: &str| liftmq.run(&format!("{line} --json")).await.ok().json();

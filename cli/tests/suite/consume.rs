@@ -13,6 +13,9 @@ behaviour!(
 behaviour!([mock] ctrl_c_commits_and_leaves, a_closed_pipe_ends_quietly, a_terminal_gets_control_characters_escaped);
 behaviour!(it_can_start_near_the_end_and_exit_there, it_counts_the_queues_that_are_read);
 behaviour!([mock] the_last_messages_of_a_compacted_topic_are_counted_without_its_gaps);
+behaviour!(queues_that_are_added_later_are_read);
+behaviour!([mock] an_unwritable_stdout_commits_nothing, one_request_to_stop_may_come_as_two_signals);
+behaviour!([mock] a_queue_that_is_not_listed_is_not_taken_as_read, it_follows_until_a_time_that_is_yet_to_come);
 
 async fn reading_alone_joins_and_commits_nothing(cluster: Cluster) {
     let (topic, net) = (cluster.topic(2).await, cluster.interpose().await);
@@ -174,4 +177,60 @@ async fn the_last_messages_of_a_compacted_topic_are_counted_without_its_gaps(clu
         liftmq.run(&format!("consume {topic} -e")).await.ok().lines(),
         [numbered(0..3), numbered(499..500)].concat()
     );
+}
+
+async fn an_unwritable_stdout_commits_nothing(cluster: Cluster) {
+    let (topic, group) = (cluster.topic(1).await, cluster.group());
+    cluster.fill(&queue(&topic, BROKER_A, 0), ["a", "b"]).await;
+    let mut command = Liftmq::at(cluster.name_server()).command(&format!("consume {topic} -g {group} -e"));
+    command.stdout(std::fs::File::open("/dev/null").unwrap());
+    Running::spawn(&mut command).end().await.exits(1).complains("cannot write to stdout");
+    assert_eq!(cluster.committed_total(&group, &topic).await, 0);
+}
+
+async fn one_request_to_stop_may_come_as_two_signals(cluster: Cluster) {
+    let (topic, group, net) = (cluster.topic(1).await, cluster.group(), cluster.interpose().await);
+    cluster.fill(&queue(&topic, BROKER_A, 0), ["a"]).await;
+    let mut consumer = Liftmq::at(net.address()).spawn(&format!("consume {topic} -g {group}"));
+    consumer.line().await;
+    net.on([Unregister::CODE]).delay_reply(std::time::Duration::from_millis(500));
+    let twice = format!("kill -TERM {0}; sleep 0.05; kill -TERM {0}", consumer.process.child.id().unwrap());
+    isolated("sh").args(["-c", &twice]).status().await.unwrap();
+    consumer.end().await.ok();
+    assert_eq!(cluster.committed_total(&group, &topic).await, 1);
+}
+
+async fn queues_that_are_added_later_are_read(cluster: Cluster) {
+    let (liftmq, topic) = (Liftmq::at(cluster.name_server()), cluster.topic_on(&[BROKER_A], 1).await);
+    cluster.fill(&queue(&topic, BROKER_A, 0), ["old"]).await;
+    let mut consumers = ["", "--last 1"].map(|flags| liftmq.spawn(&format!("consume {topic} {flags}")));
+    for consumer in &mut consumers {
+        assert_eq!(consumer.line().await, "old");
+    }
+    cluster.put_topic(&topic, &[BROKER_A, BROKER_B], 2).await;
+    cluster.fill(&queue(&topic, BROKER_A, 1), ["a"]).await;
+    cluster.fill(&queue(&topic, BROKER_B, 0), ["b"]).await;
+    for mut consumer in consumers {
+        assert_eq!(sorted(vec![consumer.line().await, consumer.line().await]), ["a", "b"]);
+        assert_eq!(consumer.interrupt().await.ok().text(), "");
+    }
+}
+
+async fn a_queue_that_is_not_listed_is_not_taken_as_read(cluster: Cluster) {
+    let (topic, group, net) = (cluster.topic(1).await, cluster.group(), cluster.interpose().await);
+    cluster.fill(&queue(&topic, BROKER_B, 0), ["late"]).await;
+    let held = net.on([Pull::CODE]).hold_request();
+    let emptied = net.on([GetConsumeStats::CODE]).edit_reply(|_, frame| frame.body = "{}".into());
+    let consumer = Liftmq::at(net.address()).spawn(&format!("consume {topic} -g {group} -e"));
+    emptied.await_hits(10).await;
+    emptied.lift();
+    held.lift();
+    assert_eq!(consumer.end().await.ok().complains("no longer listed").lines(), ["late"]);
+}
+
+async fn it_follows_until_a_time_that_is_yet_to_come(cluster: Cluster) {
+    let (topic, until) = (cluster.topic(1).await, jiff::Timestamp::now() + std::time::Duration::from_secs(2));
+    cluster.fill(&queue(&topic, BROKER_A, 0), ["early"]).await;
+    let ended = Liftmq::at(cluster.name_server()).run(&format!("consume {topic} --until {until}")).await.ok();
+    assert!(ended.lines() == ["early"] && jiff::Timestamp::now() >= until);
 }

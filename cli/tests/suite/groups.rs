@@ -10,6 +10,7 @@ behaviour!(
     an_offline_group_moves_to_any_place,
     a_live_group_is_rewound
 );
+behaviour!(all_topics_are_reset_and_offsets_are_copied, a_groups_mode_is_shown_and_set, producers_are_listed);
 
 async fn a_group_is_created_changed_and_deleted(cluster: Cluster) {
     let (liftmq, topic, group) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await, cluster.group());
@@ -91,4 +92,77 @@ async fn a_live_group_is_rewound(cluster: Cluster) {
     cluster.fill(&target, ["c"]).await;
     let times = |text: &str| inbox.received().iter().filter(|message| inbox::text(message) == text).count();
     eventually("the repeats", async || times("a") >= 2 && times("b") >= 2 && times("c") >= 1).await;
+}
+
+async fn all_topics_are_reset_and_offsets_are_copied(cluster: Cluster) {
+    let (liftmq, old, new) = (Liftmq::at(cluster.name_server()), cluster.group(), cluster.group());
+    let (one, two) = (cluster.topic_on(&[BROKER_A], 1).await, cluster.topic_on(&[BROKER_B], 1).await);
+    let retries = format!("%RETRY%{old}");
+    cluster.put_group(&old).await;
+    cluster.put_topic(&retries, &[BROKER_A], 1).await;
+    let queues = [queue(&one, BROKER_A, 0), queue(&two, BROKER_B, 0), queue(&retries, BROKER_A, 0)];
+    for (queue, offset) in queues.iter().zip(1..) {
+        cluster.fill(queue, numbered(0..4)).await;
+        cluster.commit(&old, queue, offset).await;
+    }
+    let offsets = async |group: &str| {
+        futures_util::future::join_all(queues.iter().map(|queue| cluster.committed(group, queue))).await
+    };
+    liftmq.run(&format!("group copy-offsets {old} {new} --dry-run")).await.ok().prints(&two);
+    liftmq.run(&format!("group describe {new}")).await.exits(1).complains("does not exist");
+    liftmq.run(&format!("group copy-offsets {old} {new} -t {two} -y")).await.ok();
+    assert_eq!(offsets(&new).await, [0, 2, 0]);
+    liftmq
+        .run(&format!("group copy-offsets {new} {old} -t {one} -y"))
+        .await
+        .exits(1)
+        .complains("has no offsets");
+    liftmq.run(&format!("group copy-offsets {old} {new} -y")).await.ok();
+    assert_eq!(offsets(&new).await, [1, 2, 0]);
+
+    liftmq.run(&format!("group reset {old} --to last -y")).await.exits(2).complains("--topic");
+    liftmq
+        .run(&format!("group reset {old} --all-topics --to last"))
+        .await
+        .exits(2)
+        .complains("skip 5 messages");
+    liftmq.run(&format!("group reset {old} --all-topics --to last -y")).await.ok();
+    assert_eq!(offsets(&old).await, [4, 4, 3]);
+}
+
+async fn a_groups_mode_is_shown_and_set(cluster: Cluster) {
+    let (liftmq, topic, group) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await, cluster.group());
+    cluster.put_group(&group).await;
+    let mode = async |flags: &str| liftmq.run(&format!("group mode {group} --json {flags}")).await;
+    if cluster.target().is_v4() {
+        mode(&format!("-t {topic} --set pop -y")).await.exits(1).complains("needs RocketMQ 5");
+        return;
+    }
+    let shown = async |flags: &str| columns(&mode(flags).await.ok().json(), &["mode", "shared", "default"]);
+    assert_eq!(shown(&format!("-t {topic}")).await, json!([["pull", null, true], ["pull", null, true]]));
+    mode(&format!("-t {topic} --set pop --shared 2 -y")).await.ok();
+    assert_eq!(shown("").await, json!([["pop", 2, false], ["pop", 2, false]]));
+    assert_eq!(shown(&format!("-t {topic} --set pull -y")).await[1], json!(["pull", null, false]));
+}
+
+async fn producers_are_listed(cluster: Cluster) {
+    let (liftmq, topic, group) = (Liftmq::at(cluster.name_server()), cluster.topic(1).await, cluster.group());
+    let listed = async |flags: &str| {
+        let mut rows = liftmq.run(&format!("producers --json {flags}")).await.ok().json();
+        rows.retain(|row| {
+            row["group"] == group && row["address"].as_str().unwrap().starts_with("127.0.0.1:")
+        });
+        columns(&rows, &["broker", "language"])
+    };
+    assert_eq!(listed(&group).await, json!([]));
+    let builder = liftmq::DefaultProducer::builder(&group).name_server(cluster.name_server()).topic(&topic);
+    let _producer = producing::started(builder.request_timeout(PATIENCE)).await;
+    let language = cluster.target().our_language();
+    let expected = json!([[BROKER_A, language], [BROKER_B, language]]);
+    eventually_eq("its heartbeats", expected.clone(), async || listed(&group).await).await;
+    if cluster.target().is_before([4, 9, 4]) {
+        liftmq.run("producers").await.exits(1).complains("only by group");
+    } else {
+        assert_eq!(listed("").await, expected);
+    }
 }

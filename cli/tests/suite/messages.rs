@@ -12,6 +12,7 @@ use crate::common::*;
 behaviour!(
     messages_are_found_by_id_key_offset_and_time,
     dead_letters_are_listed_and_replayed_once,
+    dead_letters_are_chosen_by_key_topic_and_time,
     a_trace_is_read
 );
 behaviour!([apache5] a_replay_that_the_broker_turns_back_is_an_error);
@@ -120,4 +121,47 @@ async fn a_trace_is_read(cluster: Cluster) {
     );
     assert_eq!(events[2]["group"], group);
     liftmq.run("message trace 00").await.exits(1).complains("no trace of 00");
+}
+
+async fn dead_letters_are_chosen_by_key_topic_and_time(cluster: Cluster) {
+    let (liftmq, group) = (Liftmq::at(cluster.name_server()), cluster.group());
+    let (dead, retries) = (names::dead_letter_topic(&group), names::retry_topic(&group));
+    cluster.put_group(&group).await;
+    cluster.put_topic(&dead, &[BROKER_A], 1).await;
+    cluster.put_topic(&retries, &[BROKER_A], 1).await;
+    // Version 0.1.0's `PopConsumer` named its retry topic as a letter's first.
+    let (popped, mut times) = (format!("{retries}_orders"), Vec::new());
+    for (body, key, topic) in
+        [("a", "k1 x", "orders"), ("b", "k2", "users"), ("c", "k1", &popped), ("d", "k3", "users")]
+    {
+        times.push(next_millisecond().await);
+        cluster.send_raw(&queue(&dead, BROKER_A, 0), body, &[("KEYS", key), ("RETRY_TOPIC", topic)]).await;
+    }
+    cluster.await_stored(&dead, 4).await;
+    assert!(!liftmq.run(&format!("dlq list {group}")).await.ok().text().contains("%RETRY%"));
+    let bodies = async |line: &str| {
+        let letters = liftmq.run(&format!("dlq {line} {group} --json")).await.ok().json();
+        letters.iter().map(|letter| letter["body"].as_str().unwrap()).collect::<String>()
+    };
+    let range = format!("--from {} --until {}", times[1], times[3]);
+    for (flags, expected) in
+        [("-k k1", "ac"), ("-t orders", "ac"), (&range, "bc"), ("-k k3 -t orders", ""), ("", "abcd")]
+    {
+        assert_eq!(bodies(&format!("list {flags}")).await, expected, "{flags}");
+        assert_eq!(bodies(&format!("replay --dry-run {flags}")).await, expected, "{flags}");
+    }
+    assert!(cluster.stored(&retries).await.is_empty());
+
+    liftmq.run(&format!("dlq replay {group} -k k1")).await.exits(2).complains("sends 2 dead letters");
+    assert_eq!(bodies("replay -y -k k1").await, "ac");
+    assert_eq!(cluster.stored_texts(&retries).await, ["a", "c"]);
+    assert_eq!(bodies("list").await, "bcd");
+    let mut counts = liftmq.run("dlq list --json").await.ok().json();
+    counts.retain(|row| row["group"] == group);
+    assert_eq!(columns(&counts, &["dead_letters", "replayed"]), json!([[3, 1]]));
+
+    // Going over the marked ones again does not move the mark back.
+    assert_eq!(bodies("replay -y").await, "bcd");
+    assert_eq!(bodies("replay -y --all -k x").await, "a");
+    assert_eq!(bodies("list").await, "");
 }

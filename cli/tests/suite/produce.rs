@@ -5,6 +5,7 @@ use liftmq_tests::*;
 use crate::common::*;
 
 behaviour!(every_mode_stores_every_line, flags_set_each_part_of_a_message, json_survives_a_round_trip);
+behaviour!([mock] a_huge_field_is_refused_by_its_limit);
 behaviour!([mock] bad_lines_are_named_and_the_rest_are_sent, a_line_that_the_broker_refuses_is_named);
 behaviour!([mock] saved_files_give_the_clean_result, a_delimiter_or_a_whole_file_keeps_line_ends);
 behaviour!([mock] ctrl_c_drains_what_was_read, a_failing_cluster_ends_the_input_early, bad_usage_sends_nothing);
@@ -239,4 +240,31 @@ async fn a_timer_is_refused_where_brokers_have_none(cluster: Cluster) {
         .exits(1)
         .complains("line 1: not stored");
     assert!(cluster.stored(&topic).await.is_empty());
+}
+
+async fn a_huge_field_is_refused_by_its_limit(cluster: Cluster) {
+    let topic = cluster.topic(1).await;
+    let many = |count: usize, item: fn(usize) -> String| Vec::from_iter((0..count).map(item)).join(",");
+    let (key, member): (fn(_) -> _, fn(_) -> _) = (|n| format!("\"{n}\""), |n| format!("\"{n}\":\"v\""));
+    let lines = [
+        (format!("\"keys\":[{}]", many(1_000_000, key)), "`keys` has 8888891 bytes, and the limit is 262144"),
+        (format!("\"keys\":[{}]", many(20_000, key)), "the limit is 32767"),
+        (format!("\"properties\":{{{}}}", many(15_000, member)), "the limit is 32767"),
+        (format!("\"system\":[{}0]", "0,".repeat(2_000_000)), "`system` has"),
+        (format!("\"properties\":{{\"a\":{}{}}}", "[".repeat(100_000), "]".repeat(100_000)), "not an object"),
+        (many(100_000, member), "the field `0`"),
+        ("\"body\":\"y\"".into(), "twice"),
+    ];
+    let input: String = lines.iter().map(|(field, _)| format!("{{\"body\":\"x\",{field}}}\n")).collect();
+    for flag in ["", "--restore"] {
+        let ended =
+            Liftmq::at(cluster.name_server()).feed(&format!("produce {topic} --json {flag}"), &input).await;
+        assert_eq!(ended.stderr.lines().count(), lines.len() + 1, "{}", ended.stderr);
+        ended
+            .stderr
+            .lines()
+            .zip(&lines)
+            .for_each(|(report, (_, cause))| assert!(report.contains(cause), "{report}"));
+        ended.exits(1);
+    }
 }
