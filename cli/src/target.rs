@@ -8,7 +8,7 @@ use liftmq::{Admin, Client, ClientBuilder};
 use crate::failure::{Result, failed, usage};
 
 /// What `--cluster` takes for all of them.
-pub const ALL_CLUSTERS: &str = "*";
+const ALL_CLUSTERS: &str = "*";
 
 pub struct Target {
     pub client: Client,
@@ -36,7 +36,7 @@ pub fn answer_to(question: &str) -> Result<String> {
 impl Target {
     pub fn new(builder: ClientBuilder, name_server: &str, cluster: &str, namespace: &str) -> Result<Self> {
         let cluster = cluster.trim().to_owned();
-        let client = builder.clone().cluster(if cluster == ALL_CLUSTERS { "" } else { &cluster }).build()?;
+        let client = builder.clone().cluster(&cluster).build()?;
         // An address server's URL may hold a token or a password.
         let shown = |address: &str| {
             let address = address.split('?').next().unwrap_or_default().trim();

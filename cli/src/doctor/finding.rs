@@ -55,7 +55,8 @@ impl Findings {
     }
 }
 
-/// A topic or a group for a command that will be pasted. Of the characters in a name, a shell obeys `|`.
+/// A name for a command that will be pasted.
 pub fn shell_word(name: &str) -> String {
-    if name.contains('|') { format!("'{name}'") } else { name.into() }
+    let is_plain = name.chars().all(|character| character.is_ascii_alphanumeric() || "%_-.@".contains(character));
+    if is_plain { name.into() } else { format!("'{}'", name.replace('\'', r"'\''")) }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use liftmq::admin::BrokerInfo;
+use liftmq::admin::{BrokerConfig, BrokerInfo};
 use liftmq::{Admin, ErrorKind};
 
 use super::finding::{Findings, shell_word};
@@ -81,6 +81,10 @@ pub async fn check_brokers(admin: &Admin, findings: &mut Findings) -> Result<boo
             )?,
         }
     }
+    // Those that do not answer have been named above, and would only be waited for again.
+    if brokers.iter().all(|broker| broker.status.is_ok()) {
+        check_closed(admin, findings).await?;
+    }
     let names: BTreeSet<_> = brokers.iter().map(|broker| &broker.name).collect();
     for name in
         names.into_iter().filter(|name| !brokers.iter().any(|broker| broker.name == **name && broker.id == 0))
@@ -97,6 +101,15 @@ pub async fn check_brokers(admin: &Admin, findings: &mut Findings) -> Result<boo
         })
     };
     Ok(brokers.iter().any(lets_in))
+}
+
+async fn check_closed(admin: &Admin, findings: &mut Findings) -> Result {
+    let configs = admin.broker_configs().await.map(|configs| configs.value).unwrap_or_default();
+    for BrokerConfig { broker, .. } in configs.iter().filter(|config| config.id == 0 && config.is_closed()) {
+        let remedy = format!("Unless it is being retired, run `liftmq broker undrain {}`.", shell_word(broker));
+        findings.warning("closed-broker", format!("{broker} is closed to new messages"), &remedy)?;
+    }
+    Ok(())
 }
 
 /// Returns whether it exists.

@@ -239,6 +239,7 @@ async fn a_broker_is_drained_and_opened_again(setup: Setup) {
     liftmq.run(&format!("consume {topic} -g billing -e")).await.ok();
     draining.end().await.ok().prints("has 0 messages left").complains("is drained");
 
+    liftmq.run("doctor").await.prints("broker-b is closed");
     liftmq.run("broker undrain broker-b -y").await.ok();
     eventually("the route", async || liftmq.feed(&format!("produce {lone}"), "back").await.code == Some(0))
         .await;

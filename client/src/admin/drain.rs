@@ -7,7 +7,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use liftmq_remoting::protocol::command::{GetTopicConfigs, TopicConfig, message_model, perm};
 use liftmq_remoting::protocol::names;
 
-use super::broker_config::Config;
+use super::broker_config::{BrokerConfig, Config};
 use super::fan_out::{Server, ask_each};
 use super::offsets::{PARALLEL_QUEUES, QueueLag};
 use super::system::is_system_group;
@@ -51,6 +51,13 @@ pub struct Unread {
 fn permission(config: &Config) -> Result<i32> {
     let bits = config.get(PERMISSION).and_then(|bits| bits.parse().ok());
     bits.ok_or_else(|| Error::new(ErrorKind::Unsupported, format!("it has no setting {PERMISSION}")))
+}
+
+impl BrokerConfig {
+    /// Whether it is [closed](Admin::set_broker_writable) to new messages.
+    pub fn is_closed(&self) -> bool {
+        permission(&self.settings).is_ok_and(|bits| bits & perm::WRITE == 0)
+    }
 }
 
 impl Admin {

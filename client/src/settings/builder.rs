@@ -71,7 +71,7 @@ macro_rules! connection_settings {
             self
         }
 
-        /// Uses only the brokers of this cluster, where the name servers list several.
+        /// Uses only the brokers of this cluster, where the name servers list several. `*` is all.
         pub fn cluster(mut self, cluster: impl Into<String>) -> Self {
             self.settings.cluster = cluster.into();
             self

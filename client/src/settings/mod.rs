@@ -99,6 +99,9 @@ impl Settings {
 
     /// Fills in what the environment provides, and refuses what cannot work.
     pub fn checked(mut self) -> Result<Self> {
+        if self.cluster == "*" {
+            self.cluster.clear();
+        }
         if self.name_servers.is_empty()
             && self.address_servers.is_empty()
             && self.name_server_source.is_none()

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{Frame, code, names, signing};
 
-use super::{Answer, State};
+use super::{Answer, Role, State};
 use crate::MockClusterBuilder;
 use crate::server::{Refusal, decoded};
 
@@ -151,11 +151,11 @@ fn describe_acl((name, account): (&String, &Account)) -> Option<Acl> {
 
 impl State {
     /// Checks a request's signature, and then its user's policies.
-    pub fn admit(&self, frame @ Frame { header, body }: &Frame, from: IpAddr) -> Answer {
+    pub fn admit(&self, role: Role, frame @ Frame { header, body }: &Frame, from: IpAddr) -> Answer {
         let Some(user) = header.fields.get(signing::ACCESS_KEY) else {
             return deny("username cannot be null.");
         };
-        let Some(account) = self.users.0.get(user) else { return deny(format!("User:{user} is not found.")) };
+        let Some(account) = self.users[role as usize].0.get(user) else { return deny(format!("User:{user} is not found.")) };
         if !account.is_enabled {
             return deny(format!("User:{user} is disabled."));
         }

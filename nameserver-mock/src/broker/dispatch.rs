@@ -78,7 +78,7 @@ impl Handler for Serving {
             GetHaStatus::CODE => Ok(state().ha_status(self.role).to_response()),
             GetRequestModes::CODE => Ok(state().request_modes().to_response()),
             GetBrokerConfig::CODE => Ok(state().describe_config(self.role).to_response()),
-            CreateUser::CODE..=ListAcls::CODE => state().users.serve(&frame),
+            CreateUser::CODE..=ListAcls::CODE => state().users[self.role as usize].serve(&frame),
             UpdateBrokerConfig::CODE => decoded(&frame, |request| state().update_config(request)),
             ForbidGroup::CODE => decoded(&frame, |request| state().forbid_group(request)),
             SetRequestMode::CODE => decoded(&frame, |request| state().set_request_mode(request)),

@@ -80,7 +80,7 @@ impl Broker {
             compacted: Default::default(),
             policy: Default::default(),
             notes: config::default_notes(),
-            users: access::Users::new(&shared.settings),
+            users: std::array::from_fn(|_| access::Users::new(&shared.settings)),
             offsets: Default::default(),
             members: Default::default(),
             locks: Default::default(),
@@ -125,7 +125,7 @@ impl Broker {
     }
 }
 
-/// A master and its replica share everything here but their members.
+/// A master and its replica share everything here but their members and users.
 pub(crate) struct State {
     name: Arc<str>,
     shared: Arc<Shared>,
@@ -147,7 +147,8 @@ pub(crate) struct State {
     policy: policy::Policy,
     /// Settings that the mock keeps and does not act on.
     notes: BTreeMap<&'static str, String>,
-    users: access::Users,
+    /// By role.
+    users: [access::Users; 2],
     pub offsets: offsets::Offsets,
     pub members: members::MembersByRole,
     pub locks: locks::Locks,

@@ -54,7 +54,7 @@ impl Server {
             Service::NameServer(routes) => routes.serve(call, frame),
             Service::Broker(broker, role) => {
                 let has_acl = !self.conditions.shared.settings.users.is_empty();
-                let admitted = has_acl.then(|| broker.inspect().admit(&frame, call.peer.address().ip()));
+                let admitted = has_acl.then(|| broker.inspect().admit(*role, &frame, call.peer.address().ip()));
                 match admitted {
                     Some(Err(refusal)) => call.refuse(refusal),
                     _ => broker.serve(*role, call, frame),

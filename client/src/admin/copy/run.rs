@@ -93,6 +93,7 @@ impl Copier {
 
         let (mut stop, mut is_stopping, mut pages) = (pin!(stop), false, FuturesUnordered::new());
         let mut looking = Box::pin(job.new_queues(run.known.clone(), run.checkpoint.rows.clone()));
+        let mut cannot_look = false;
         let (mut report_at, mut save_at) = (Instant::now(), Instant::now() + SAVE_INTERVAL);
         loop {
             is_stopping |= run.failure.is_some();
@@ -106,7 +107,9 @@ impl Copier {
                 () = &mut stop, if !is_stopping => is_stopping = true,
                 Some((lane, step, result)) = pages.next() => run.settle(&job, lane, step, result),
                 found = &mut looking, if job.copy.follows => {
-                    // A look that fails is repeated, and the queues' own failures tell of an outage.
+                    let was_failing = std::mem::replace(&mut cannot_look, found.is_err());
+                    let failure = found.as_ref().err().filter(|_| !was_failing);
+                    run.progress.warnings.extend(failure.map(|error| error.context("cannot look for new queues")));
                     run.add(found.unwrap_or_default(), true);
                     looking = Box::pin(job.new_queues(run.known.clone(), run.checkpoint.rows.clone()));
                 }
