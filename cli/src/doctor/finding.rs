@@ -57,6 +57,7 @@ impl Findings {
 
 /// A name for a command that will be pasted.
 pub fn shell_word(name: &str) -> String {
-    let is_plain = name.chars().all(|character| character.is_ascii_alphanumeric() || "%_-.@".contains(character));
+    let is_plain =
+        name.chars().all(|character| character.is_ascii_alphanumeric() || "%_-.@".contains(character));
     if is_plain { name.into() } else { format!("'{}'", name.replace('\'', r"'\''")) }
 }

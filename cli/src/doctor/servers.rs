@@ -106,7 +106,8 @@ pub async fn check_brokers(admin: &Admin, findings: &mut Findings) -> Result<boo
 async fn check_closed(admin: &Admin, findings: &mut Findings) -> Result {
     let configs = admin.broker_configs().await.map(|configs| configs.value).unwrap_or_default();
     for BrokerConfig { broker, .. } in configs.iter().filter(|config| config.id == 0 && config.is_closed()) {
-        let remedy = format!("Unless it is being retired, run `liftmq broker undrain {}`.", shell_word(broker));
+        let remedy =
+            format!("Unless it is being retired, run `liftmq broker undrain {}`.", shell_word(broker));
         findings.warning("closed-broker", format!("{broker} is closed to new messages"), &remedy)?;
     }
     Ok(())

@@ -134,7 +134,9 @@ impl Changes {
             }
         }
         with.admin.create_topic_with(topic, &self.settings()).await?;
-        note!("{} topic {topic} on {}", if existing.is_empty() { "created" } else { "kept" }, with.target);
+        let is_new = existing.is_empty()
+            || self.broker.iter().any(|name| existing.iter().all(|info| info.broker != *name));
+        note!("{} topic {topic} on {}", if is_new { "created" } else { "kept" }, with.target);
         Ok(())
     }
 

@@ -194,7 +194,7 @@ impl Server {
 impl Session {
     /// With the secrets.
     pub(super) async fn config(&self, address: &str) -> Result<Config> {
-        let text = self.instance.wire.call(address, &GetBrokerConfig {}).await?;
+        let text = self.instance.remoting.call(address, &GetBrokerConfig {}).await?;
         let text = String::from_utf8_lossy(&text);
         let pairs = text.lines().filter_map(|line| line.split_once('='));
         Ok(pairs.map(|(name, value)| (name.into(), value.into())).collect())
@@ -205,7 +205,10 @@ impl Session {
         if changes.is_empty() {
             return Ok(());
         }
-        self.instance.wire.call(address, &UpdateBrokerConfig { changes: properties(changes).into() }).await?;
+        self.instance
+            .remoting
+            .call(address, &UpdateBrokerConfig { changes: properties(changes).into() })
+            .await?;
         let config = self.config(address).await?;
         let kept = changes.iter().filter_map(|SettingChange { name, to, .. }| {
             let now = config.get(name).filter(|now| !is_same(now, to))?;

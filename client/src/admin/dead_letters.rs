@@ -232,7 +232,7 @@ impl Session {
 
     /// The outer result says whether a copy was stored. The inner one fails if that is a dead letter again.
     async fn replay(&self, letters: &Queue, record: &Record, to: ReplayTo) -> Result<Result<()>> {
-        let wire = &self.instance.wire;
+        let remoting = &self.instance.remoting;
         let replayed = async {
             let (group, origin) = origin(record).ok_or_else(|| {
                 Error::new(ErrorKind::InvalidMessage, "it is not a dead letter that names its topic")
@@ -240,11 +240,11 @@ impl Session {
             let copy = RecordCopy::new(record, group, origin);
             if to == ReplayTo::Topic {
                 let queue = self.queue_for(origin, record).await?;
-                return copy.into_queue(&queue).send(wire, queue.host()).await.map(|_| Ok(()));
+                return copy.into_queue(&queue).send(remoting, queue.host()).await.map(|_| Ok(()));
             }
             // While the group holds a queue lock, 5.x confirms the copy but files it as a dead letter.
             // From 5.5.1 it shows a record only when asked under the right topic.
-            if let Some(id) = copy.send(wire, letters.host()).await?
+            if let Some(id) = copy.send(remoting, letters.host()).await?
                 && let Some(stored) = self.record_at(letters.host(), record.topic(), id).await?
                 && stored.topic() == record.topic()
             {

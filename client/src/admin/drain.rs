@@ -86,7 +86,7 @@ impl Admin {
         let writable = |other: Arc<Broker>| async move {
             let is_open = !session.is_closed(&other).await?;
             let takes = |config: &TopicConfig| config.perm & perm::WRITE != 0 && config.write_queue_nums > 0;
-            let mut topics = session.instance.wire.call_master(&other, &GetTopicConfigs {}).await?.0;
+            let mut topics = session.instance.remoting.call_master(&other, &GetTopicConfigs {}).await?.0;
             topics.topic_config_table.retain(|_, config| takes(config) && (is_open || other.name == *own));
             Ok((other.name == *own, topics.topic_config_table.into_keys()))
         };
@@ -114,7 +114,7 @@ impl Admin {
         let unread = unread.buffered(PARALLEL_QUEUES).try_concat().await?;
 
         let topics =
-            session.instance.wire.call_master(broker, &GetTopicConfigs {}).await?.0.topic_config_table;
+            session.instance.remoting.call_master(broker, &GetTopicConfigs {}).await?.0.topic_config_table;
         let dead = topics.into_keys().filter(|topic| topic.starts_with(names::DEAD_LETTER_PREFIX));
         let dead = stream::iter(dead).map(|topic| async move { session.dead_letters(broker, &topic).await });
         let dead = dead.buffered(PARALLEL_QUEUES).try_concat().await?;

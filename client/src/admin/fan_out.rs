@@ -155,7 +155,7 @@ impl Session {
     /// Sends `command` to every master and replica.
     pub(super) async fn tell_all<C: Command + Sync>(&self, command: &C) -> Result<()> {
         let tell = |Server { address, .. }| async move {
-            self.instance.wire.call(&address, command).await.map(drop)
+            self.instance.remoting.call(&address, command).await.map(drop)
         };
         ask_each(&self.servers(&[]).await?, tell).await?.complete().map(drop)
     }
@@ -163,7 +163,7 @@ impl Session {
     /// Fails with one error that names every failure, and has the kind of the first.
     pub(super) async fn tell<C: Command + Sync>(&self, addresses: &[String], command: &C) -> Result<()> {
         let calls: Vec<_> =
-            addresses.iter().map(|address| self.instance.wire.call(address, command)).collect();
+            addresses.iter().map(|address| self.instance.remoting.call(address, command)).collect();
         let errors: Vec<_> = join_all(calls).await.into_iter().filter_map(Result::err).collect();
         let all: Vec<_> = errors.iter().map(Error::to_string).collect();
         errors.first().map_or(Ok(()), |first| Err(first.reworded(all.join("; "))))

@@ -152,12 +152,12 @@ impl Session {
                 retry_max_times: settings.max_retries.map(|retries| retries as i32).or(old.retry_max_times),
                 others: old.others,
             };
-            self.instance.wire.call_master(&broker, &PutGroup { config }).await
+            self.instance.remoting.call_master(&broker, &PutGroup { config }).await
         };
         ask_each(on, put).await?.complete().map(drop)
     }
 
     pub(super) async fn group_configs(&self, broker: &Broker) -> Result<BTreeMap<String, GroupConfig>> {
-        Ok(self.instance.wire.call_master(broker, &GetGroupConfigs {}).await?.0.subscription_group_table)
+        Ok(self.instance.remoting.call_master(broker, &GetGroupConfigs {}).await?.0.subscription_group_table)
     }
 }

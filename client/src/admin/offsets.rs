@@ -89,7 +89,8 @@ impl Admin {
 
 impl Session {
     pub(super) async fn ranges(&self, broker: &Arc<Broker>, topic: &str) -> Result<Vec<QueueRange>> {
-        let stats = self.instance.wire.call_master(broker, &GetTopicStats { topic: topic.into() }).await?.0;
+        let stats =
+            self.instance.remoting.call_master(broker, &GetTopicStats { topic: topic.into() }).await?.0;
         let ranges = stats.offset_table.0.iter().map(|(queue, range)| QueueRange {
             queue: self.queue(queue),
             first: offset_of(range.min_offset),
@@ -141,7 +142,7 @@ impl Session {
     /// An empty `topic` stands for all on which the group has offsets. Their lags count expired messages.
     pub(super) async fn lags(&self, broker: &Broker, group: &str, topic: &str) -> Result<Vec<QueueLag>> {
         let request = GetConsumeStats { group: group.into(), topic: topic.into() };
-        let stats = self.instance.wire.call_master(broker, &request).await?.0;
+        let stats = self.instance.remoting.call_master(broker, &request).await?.0;
         let lags = stats.offset_table.0.into_iter().map(|(queue, lag)| QueueLag {
             queue: self.queue(&queue),
             committed: offset_of(lag.consumer_offset),

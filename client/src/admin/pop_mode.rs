@@ -60,7 +60,7 @@ impl Admin {
                 setting("defaultMessageRequestMode"),
                 setting("defaultPopShareQueueNum").parse().unwrap_or(0),
             );
-            let mut set = session.instance.wire.call_master(&broker, &GetRequestModes {}).await?.0;
+            let mut set = session.instance.remoting.call_master(&broker, &GetRequestModes {}).await?.0;
             set.message_request_mode_map.retain(|_, groups| groups.contains_key(group));
             let mut topics = BTreeSet::from_iter(topic.clone());
             if topics.is_empty() {
@@ -92,15 +92,16 @@ impl Admin {
         let request = &SetRequestMode { setting };
         let brokers = session.hosts(&request.setting.topic).await?;
         ask_each(&brokers, |broker| async move { session.require_modes(&broker).await }).await?.complete()?;
-        let set =
-            |broker: Arc<Broker>| async move { session.instance.wire.call_master(&broker, request).await };
+        let set = |broker: Arc<Broker>| async move {
+            session.instance.remoting.call_master(&broker, request).await
+        };
         ask_each(&brokers, set).await?.complete().map(drop)
     }
 }
 
 impl Session {
     async fn require_modes(&self, broker: &Broker) -> Result<()> {
-        match self.instance.wire.is_v5(broker).await? {
+        match self.instance.remoting.is_v5(broker).await? {
             true => Ok(()),
             false => Err(Error::new(ErrorKind::Unsupported, "POP needs RocketMQ 5")),
         }

@@ -42,7 +42,7 @@ impl Admin {
 
 impl Session {
     async fn producers(&self, broker: Arc<Broker>, group: Option<&str>) -> Result<Vec<ProducerInfo>> {
-        let wire = &self.instance.wire;
+        let remoting = &self.instance.remoting;
         let describe = |group: &str, client_id, address: &str, language: &str| ProducerInfo {
             group: self.unwrap(group),
             client_id,
@@ -51,7 +51,7 @@ impl Session {
             language: language_of(language),
         };
         if let Some(group) = group {
-            let reply = wire.call_master(&broker, &GetProducerConnections { group: group.into() }).await;
+            let reply = remoting.call_master(&broker, &GetProducerConnections { group: group.into() }).await;
             let listed = unless(Refusal::NoMembers, reply)?.unwrap_or_default().0.connection_set.into_iter();
             return Ok(listed
                 .map(|one| describe(group, one.client_id, &one.client_addr, &one.language))
@@ -60,11 +60,11 @@ impl Session {
         // An older broker may never answer a request that it lacks. Any reply tells its version.
         let master = broker.require_master()?;
         self.status(&master).await?;
-        if wire.pool.connection(&master).peer_version().is_some_and(|release| release < version::V4_9_4) {
+        if remoting.pool.connection(&master).peer_version().is_some_and(|release| release < version::V4_9_4) {
             return Err(Error::new(ErrorKind::Unsupported, "before 4.9.4, it lists producers only by group"));
         }
         let mut all = Vec::new();
-        for (group, listed) in wire.call_master(&broker, &GetProducers {}).await?.0.data {
+        for (group, listed) in remoting.call_master(&broker, &GetProducers {}).await?.0.data {
             let listed =
                 listed.into_iter().filter(|_| group != INNER_GROUP && self.own_name(&group).is_some());
             all.extend(listed.map(|one| describe(&group, one.client_id, &one.remote_address, &one.language)));

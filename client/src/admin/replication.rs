@@ -120,13 +120,14 @@ impl Session {
     }
 
     async fn sync_state(&self, broker: &Broker, config: &Config) -> Result<SyncState> {
-        let (wire, request) = (&self.instance.wire, GetSyncState { brokers: vec![broker.name.to_string()] });
+        let (remoting, request) =
+            (&self.instance.remoting, GetSyncState { brokers: vec![broker.name.to_string()] });
         let mut failure = Error::new(ErrorKind::NoRoute, "the broker names none");
         for controller in config.get("controllerAddr").into_iter().flat_map(|list| list.split_terminator(';'))
         {
             let asked = async {
-                let leader = wire.call(controller.trim(), &GetControllerLeader {}).await?;
-                wire.call(&leader.address, &request).await
+                let leader = remoting.call(controller.trim(), &GetControllerLeader {}).await?;
+                remoting.call(&leader.address, &request).await
             };
             match asked.await {
                 Ok(mut states) => {
@@ -154,9 +155,9 @@ impl Session {
         let is_near =
             |replica: &&mut ReplicaInfo| replica.id != MASTER_ID && replica.is_in_sync == Some(true);
         let near = Vec::from_iter(all.iter_mut().filter(is_near));
-        if !near.is_empty() && self.instance.wire.is_v5(broker).await? {
+        if !near.is_empty() && self.instance.remoting.is_v5(broker).await? {
             let connected =
-                self.instance.wire.call_master(broker, &GetHaStatus {}).await?.0.in_sync_slave_nums;
+                self.instance.remoting.call_master(broker, &GetHaStatus {}).await?.0.in_sync_slave_nums;
             if (connected.max(0) as usize) < near.len() {
                 near.into_iter().for_each(|replica| replica.is_in_sync = (connected == 0).then_some(false));
             }

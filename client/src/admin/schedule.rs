@@ -67,10 +67,10 @@ impl Level {
 impl Session {
     /// The offsets that still wait in each level's queue, by its id.
     pub(super) async fn delayed(&self, broker: &Broker) -> Result<BTreeMap<u32, Range<u64>>> {
-        let wire = &self.instance.wire;
+        let remoting = &self.instance.remoting;
         // In this order, or a message that came and went in between would put a start past its end.
-        let delivered = wire.call_master(broker, &GetDelayOffsets {}).await?.0.offset_table;
-        let stats = wire.call_master(broker, &GetTopicStats { topic: SCHEDULE_TOPIC.into() }).await?.0;
+        let delivered = remoting.call_master(broker, &GetDelayOffsets {}).await?.0.offset_table;
+        let stats = remoting.call_master(broker, &GetTopicStats { topic: SCHEDULE_TOPIC.into() }).await?.0;
         let waiting = stats.offset_table.0.into_iter().map(|(queue, range)| {
             let delivered = delivered.get(&queue.queue_id.saturating_add(1)).copied().unwrap_or(0);
             let end = offset_of(range.max_offset);

@@ -81,6 +81,14 @@ impl Handler for Incoming {
         responder.reply(&());
     }
 
+    fn lite_topic_taken(&self, notice: LiteTopicTaken, responder: Responder<LiteTopicTaken>) {
+        if let Some(instance) = self.0.upgrade() {
+            let members = instance.members.with_role(&Role::Consumer(notice.group));
+            members.iter().for_each(|member| member.lite_topic_taken(&notice.lite_topic));
+        }
+        responder.reply(&());
+    }
+
     fn check_transaction(&self, check: CheckTransaction, responder: Responder<CheckTransaction>) {
         let record = Record::split_from(&mut check.record.clone());
         let group = record.as_ref().ok().and_then(|record| record.property(key::PRODUCER_GROUP));

@@ -172,21 +172,14 @@ impl NameServers {
         let zone = self.settings.zone.clone();
         let request =
             GetRoute { topic: topic.to_owned(), zone_mode: (!zone.is_empty()).then_some(true), zone };
-        let answers = self.ask(&request).await.map_err(|error| match error.kind() {
-            ErrorKind::NoRoute => {
-                error.context(format_args!("topic {topic} does not exist, so create it first"))
-            }
-            _ => error.context(format_args!("cannot find the route of topic {topic}")),
-        })?;
+        let answers = self.ask(&request).await?;
         let (route, cluster) =
             (self.merged(answers.into_iter().map(|answer| answer.0)), &self.settings.cluster);
         if cluster.is_empty() {
             return Ok(route);
         }
-        merge::within_cluster(route, cluster).ok_or_else(|| {
-            let text = format!("topic {topic} does not exist in cluster {cluster:?}, so create it first");
-            Error::new(ErrorKind::NoRoute, text)
-        })
+        let elsewhere = || Error::new(ErrorKind::NoRoute, format!("no broker of cluster {cluster:?} has it"));
+        merge::within_cluster(route, cluster).ok_or_else(elsewhere)
     }
 
     /// Every broker that any name server lists, by name and whatever its cluster.

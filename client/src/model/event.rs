@@ -36,6 +36,9 @@ pub enum Event {
     /// A queue cannot get past `offset`, as when the handler's call for it has hung. The consumer keeps trying.
     #[non_exhaustive]
     QueueStuck { queue: Queue, offset: u64, error: Error },
+    /// Another member of an exclusive group has subscribed to this lite topic, so this one no longer reads it.
+    #[non_exhaustive]
+    LiteTopicTaken { name: String },
     /// Work that no call was waiting for failed. It is tried again where that can help.
     #[non_exhaustive]
     BackgroundError { error: Error },
@@ -51,6 +54,7 @@ impl fmt::Display for Event {
                 f,
                 "this member subscribes to [{ours}] and its group to [{theirs}], so messages will be skipped; use the same subscriptions, or another group"
             ),
+            Self::LiteTopicTaken { name } => write!(f, "another member has taken lite topic {name}"),
             Self::OffsetMoved { queue, from, to } => write!(f, "{queue} moved from offset {from} to {to}"),
             Self::MessageFailed { queue, offset, error } => {
                 write!(f, "offset {offset} of {queue} failed: {error}")

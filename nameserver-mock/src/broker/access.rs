@@ -155,7 +155,9 @@ impl State {
         let Some(user) = header.fields.get(signing::ACCESS_KEY) else {
             return deny("username cannot be null.");
         };
-        let Some(account) = self.users[role as usize].0.get(user) else { return deny(format!("User:{user} is not found.")) };
+        let Some(account) = self.users[role as usize].0.get(user) else {
+            return deny(format!("User:{user} is not found."));
+        };
         if !account.is_enabled {
             return deny(format!("User:{user} is disabled."));
         }

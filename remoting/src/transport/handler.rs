@@ -119,6 +119,7 @@ handlers! {
         unlock_queues: UnlockQueues,
 
         pop: Pop,
+        pop_lite: PopLite,
         ack: Ack,
         batch_ack: BatchAck,
         change_invisible_time: ChangeInvisibleTime,
@@ -145,5 +146,6 @@ handlers! {
         get_running_info: GetRunningInfo,
         consume_directly: ConsumeDirectly,
         push_reply: PushReply,
+        lite_topic_taken: LiteTopicTaken,
     }
 }

@@ -78,7 +78,7 @@ fn policies_of(account: &Account) -> impl Iterator<Item = PolicyInfo> {
 
 impl Session {
     async fn accounts(&self, address: &str) -> Result<Vec<Account>> {
-        match self.instance.wire.call(address, &ListAccounts {}).await {
+        match self.instance.remoting.call(address, &ListAccounts {}).await {
             Err(error) if error.is(Refusal::Unsupported) => {
                 unsupported("in this release does not list its accounts; edit plain_acl.yml")
             }
@@ -99,7 +99,7 @@ impl Session {
     }
 
     pub(super) async fn edit_account(&self, address: &str, name: &str, edit: Edit<'_>) -> Result<()> {
-        let (wire, access_key) = (&self.instance.wire, name.to_owned());
+        let (remoting, access_key) = (&self.instance.remoting, name.to_owned());
         let old = self.accounts(address).await?.into_iter().find(|account| account.access_key == name);
         let mut account = match (old, edit) {
             (None, Edit::Delete) => return Ok(()),
@@ -112,7 +112,7 @@ impl Session {
             (old, _) => old.ok_or_else(|| no_user(name))?,
         };
         match edit {
-            Edit::Delete => return wire.call(address, &DeleteAccount { access_key }).await,
+            Edit::Delete => return remoting.call(address, &DeleteAccount { access_key }).await,
             Edit::Put(settings) if settings.enabled == Some(false) => {
                 return unsupported("cannot disable a user");
             }
@@ -138,6 +138,6 @@ impl Session {
             topic_perms: account.topic_perms.join(",") + ",",
             group_perms: account.group_perms.join(",") + ",",
         };
-        wire.call(address, &request).await
+        remoting.call(address, &request).await
     }
 }

@@ -33,9 +33,9 @@ impl Policy {
 
 impl Session {
     pub(super) async fn user_table(&self, address: &str) -> Result<Table> {
-        let wire = &self.instance.wire;
+        let remoting = &self.instance.remoting;
         let (users, acls) =
-            tokio::try_join!(wire.call(address, &ListUsers {}), wire.call(address, &ListAcls {}))?;
+            tokio::try_join!(remoting.call(address, &ListUsers {}), remoting.call(address, &ListAcls {}))?;
         let users = users.0.into_iter().map(|user| UserInfo {
             name: user.username,
             is_super: user.user_type.as_deref() == Some(acl::SUPER),
@@ -59,32 +59,34 @@ impl Session {
 
     /// A broker refuses what is missing, or exists already, under the code of a denial. So this looks first.
     pub(super) async fn edit_user(&self, address: &str, name: &str, edit: Edit<'_>) -> Result<()> {
-        let (wire, subject) = (&self.instance.wire, format!("{}{name}", acl::USER_PREFIX));
-        let exists = wire.call(address, &ListUsers {}).await?.0.iter().any(|user| user.username == name);
+        let (remoting, subject) = (&self.instance.remoting, format!("{}{name}", acl::USER_PREFIX));
+        let exists = remoting.call(address, &ListUsers {}).await?.0.iter().any(|user| user.username == name);
         match edit {
             Edit::Put(settings) if exists => {
-                wire.call(address, &UpdateUser { name: name.into(), user: settings.to_user(name) }).await
+                remoting.call(address, &UpdateUser { name: name.into(), user: settings.to_user(name) }).await
             }
             Edit::Put(settings) => {
                 let user =
                     User { password: Some(settings.secret_of_new_user(name)?), ..settings.to_user(name) };
-                wire.call(address, &CreateUser { name: name.into(), user }).await
+                remoting.call(address, &CreateUser { name: name.into(), user }).await
             }
-            Edit::Delete if exists => wire.call(address, &DeleteUser { name: name.into() }).await,
+            Edit::Delete if exists => remoting.call(address, &DeleteUser { name: name.into() }).await,
             Edit::Delete => Ok(()),
             _ if !exists => Err(no_user(name)),
             Edit::Grant(policy) => {
                 let policies =
                     vec![AclPolicy { policy_type: acl::CUSTOM.into(), entries: vec![policy.to_entry()] }];
-                wire.call(address, &PutAcl { acl: Acl { subject: subject.clone(), policies }, subject }).await
+                remoting
+                    .call(address, &PutAcl { acl: Acl { subject: subject.clone(), policies }, subject })
+                    .await
             }
             Edit::Revoke(resource) => {
-                let (acls, resource) = (wire.call(address, &ListAcls {}).await?.0, resource.to_string());
+                let (acls, resource) = (remoting.call(address, &ListAcls {}).await?.0, resource.to_string());
                 let own = acls.into_iter().find(|acl| acl.subject == subject).unwrap_or_default();
                 for AclPolicy { policy_type, entries } in own.policies {
                     if entries.iter().any(|entry| entry.resource == resource) {
                         let (subject, resource) = (subject.clone(), resource.clone());
-                        wire.call(address, &DeleteAcl { subject, policy_type, resource }).await?;
+                        remoting.call(address, &DeleteAcl { subject, policy_type, resource }).await?;
                     }
                 }
                 Ok(())

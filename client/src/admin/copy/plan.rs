@@ -111,7 +111,7 @@ impl NewTopic {
         let message_type = described.unwrap_or_default().into_iter().find_map(|topic| topic.message_type);
         for (broker, count) in &self.0 {
             let mut settings = TopicSettings::new().queues(*count);
-            if target.instance.wire.is_v5(broker).await? {
+            if target.instance.remoting.is_v5(broker).await? {
                 settings.message_type.clone_from(&message_type);
             }
             let created = target.put_topic(&job.to, &settings, vec![broker.clone()]).await;
@@ -136,7 +136,7 @@ impl Job {
             let (client_id, subscription_data) = (instance.client_id.clone(), self.subscription.0.clone());
             let check = SubscriptionCheck { client_id, group: TOOLS_GROUP.into(), subscription_data };
             instance
-                .wire
+                .remoting
                 .call_any(&broker, &CheckSubscription { broker_name: broker.name.to_string(), check })
                 .await
         };
@@ -230,7 +230,7 @@ impl Job {
             }
         };
         if row.to_end > 0 {
-            target.instance.wire.with_retries(still_has_copies).await?;
+            target.instance.remoting.with_retries(still_has_copies).await?;
         }
         Ok(QueueCopy { from: from.clone(), to: to.clone(), offsets: row.next..end.max(row.next) })
     }

@@ -12,7 +12,7 @@ use crate::wire::remoting::offset_of;
 
 const GROUP: &str = "liftmq-copy";
 /// The broker acts on these only in a message that is sent singly.
-const ROUTING: [&str; 2] = ["_SYS_MSG_PRIORITY_", "__LITE_TOPIC"];
+const ROUTING: [&str; 2] = [key::PRIORITY, key::LITE_TOPIC];
 /// RocketMQ's other properties that describe the message. The rest would delay it or hold it back again, or
 /// describe an earlier delivery.
 const KEPT: [&str; 14] = [
@@ -109,7 +109,7 @@ impl Session {
     /// Whether `queue`'s topic takes batches. A compacted one confirms a batched message that has no key, and
     /// then drops it.
     pub(super) async fn takes_batches(&self, queue: &Queue) -> Result<bool> {
-        let is_v5 = self.instance.wire.is_v5(queue.host()).await?;
+        let is_v5 = self.instance.remoting.is_v5(queue.host()).await?;
         Ok(!is_v5 || !self.is_compacted(queue.host(), queue.wire_topic()).await?)
     }
 
@@ -162,7 +162,7 @@ impl Session {
             }
             (request.body, request.batch) = (batch.finish(Bytes::from).concat().into(), Some(true));
         }
-        let reply = self.instance.wire.call_master(queue.host(), &request).await?;
+        let reply = self.instance.remoting.call_master(queue.host(), &request).await?;
         let end = offset_of(reply.queue_offset) + messages.len() as u64;
         Ok(Stored { count: messages.len(), end: if reply.queue_id == queue_id { end } else { 0 } })
     }

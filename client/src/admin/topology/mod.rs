@@ -32,7 +32,7 @@ impl Session {
     async fn actual(&self) -> Result<Actual> {
         let (brokers, system) = tokio::try_join!(self.brokers(), self.system_topics())?;
         let ask = |broker: Arc<Broker>| async move {
-            let topics = self.instance.wire.call_master(&broker, &GetTopicConfigs {}).await?.0;
+            let topics = self.instance.remoting.call_master(&broker, &GetTopicConfigs {}).await?.0;
             Ok((topics.topic_config_table, self.group_configs(&broker).await?, broker))
         };
         let (mut topics, mut groups) = (Table::new(), Table::new());

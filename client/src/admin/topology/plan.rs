@@ -315,7 +315,7 @@ impl Session {
             ChangeKind::DeleteGroup | ChangeKind::DeleteTopic => false,
         };
         for broker in change.hosts(&actual.brokers)? {
-            if needs_v5 && !self.instance.wire.is_v5(&broker).await? {
+            if needs_v5 && !self.instance.remoting.is_v5(&broker).await? {
                 let text = format!(
                     "`type`, `attributes` and `orderly` need RocketMQ 5, which {} is not",
                     broker.name

@@ -50,6 +50,7 @@ pub struct PopConsumer {
 }
 
 consumer_service!(PopConsumer);
+lite_service!(PopConsumer);
 
 impl PopConsumer {
     /// Starts describing a member of `group`.

@@ -19,15 +19,26 @@ pub(crate) struct Brokers {
     by_name: Mutex<FxHashMap<SmolStr, Arc<Broker>>>,
     /// Addresses whose last connection failed.
     pub failing: Mutex<BTreeSet<Arc<str>>>,
+    are_behind_proxy: bool,
 }
 
 impl Brokers {
+    pub fn new(are_behind_proxy: bool) -> Self {
+        Self { are_behind_proxy, ..Self::default() }
+    }
     /// Records a broker's addresses. They outlive its route, so that work in hand can finish.
     pub fn learn(&self, data: &BrokerData) -> Arc<Broker> {
         let mut brokers = self.by_name.lock();
         let index = brokers.len();
         let name = SmolStr::new(&data.broker_name);
-        let new = || Arc::new(Broker { name: name.clone(), index, ..Broker::default() });
+        let new = || {
+            Arc::new(Broker {
+                name: name.clone(),
+                index,
+                is_behind_proxy: self.are_behind_proxy,
+                ..Broker::default()
+            })
+        };
         let broker = brokers.entry(name.clone()).or_insert_with(new).clone();
         let addresses: BTreeMap<_, Arc<str>> =
             data.broker_addrs.iter().map(|(id, address)| (*id, address.as_str().into())).collect();
@@ -70,8 +81,11 @@ pub(crate) struct Broker {
     pub name: SmolStr,
     /// Small, and unique within the instance.
     pub index: usize,
+    is_behind_proxy: bool,
     location: Mutex<Location>,
     version: AtomicI32,
+    /// With the epoch in which that was found out.
+    has_lite_topics: Mutex<Option<(bool, u32)>>,
     /// Cleared by any answer, usually to a heartbeat, so that no message is spent on finding out.
     unreachable: AtomicBool,
     lacks_master: AtomicBool,
@@ -94,6 +108,11 @@ struct Location {
 }
 
 impl Broker {
+    /// Whether it is reached over gRPC. Its addresses are then a proxy's.
+    pub fn is_behind_proxy(&self) -> bool {
+        self.is_behind_proxy
+    }
+
     pub fn cluster(&self) -> SmolStr {
         self.location.lock().cluster.clone()
     }
@@ -145,6 +164,17 @@ impl Broker {
     /// Whether a search by time finds the first message since then. Older brokers find the nearest.
     pub fn searches_exactly(&self) -> Option<bool> {
         self.is_at_least(version::V5_2_0)
+    }
+
+    /// Unknown until it has been asked, which is done only for members that use them.
+    pub fn has_lite_topics(&self) -> Option<bool> {
+        let known = self.has_lite_topics.lock().filter(|(_, epoch)| *epoch == self.epoch());
+        // Behind a proxy, it cannot be asked.
+        known.map(|(has_them, _)| has_them).or(self.is_behind_proxy.then_some(true))
+    }
+
+    pub fn note_lite_topics(&self, has_them: bool) {
+        *self.has_lite_topics.lock() = Some((has_them, self.epoch()));
     }
 
     pub fn is_at_least(&self, release: i32) -> Option<bool> {

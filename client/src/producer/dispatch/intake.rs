@@ -2,13 +2,14 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use liftmq_remoting::protocol::compression::Codec;
 use tokio::time::Instant;
 
 use super::service::Producer;
-use crate::model::{Delivery, Entry, Error, ErrorKind, Message, SendError};
+use crate::model::{Delivery, Entry, Error, ErrorKind, Kind, Message, SendError};
 use crate::producer::outbox::{Admission, Choice, NotAccepted, Outbox, Topic, Unplaced, select_queue};
 use crate::support::{MutexGuard, clock};
 
@@ -171,8 +172,16 @@ impl Producer {
         {
             return Err(self.describe_flaw(message));
         }
-        if message.options.as_ref().is_some_and(|options| options.flaw.is_some()) {
+        if message.options.is_some() && message.flaw().is_some() {
             return Err(self.describe_flaw(message));
+        }
+        if options.is_grpc()
+            && let Some(what) = message.remoting_only()
+        {
+            return Err(Error::needs_remoting(what));
+        }
+        if message.kind() == Kind::Lite && !self.has_sent_to_lite_topic.swap(true, Ordering::Relaxed) {
+            self.instance.heartbeats.membership_changed();
         }
         let timeout = self.config.options.timeout_of(message);
         let timeout = waited.map_or(timeout, |waited| timeout.saturating_sub(waited));
@@ -191,8 +200,8 @@ impl Producer {
     fn describe_flaw(&self, message: &Message) -> Error {
         let (body, properties) = (message.body.len(), message.properties.len());
         let limit = self.config.options.max_body_size;
-        let text = match message.options.as_ref().and_then(|options| options.flaw.clone()) {
-            Some(flaw) => flaw,
+        let text = match message.flaw() {
+            Some(flaw) => flaw.to_owned(),
             None if body == 0 => "the body is empty, and must have at least 1 byte".to_owned(),
             None if body > limit => {
                 format!("the body has {body} bytes, and the limit (`max_body_size`) is {limit}")

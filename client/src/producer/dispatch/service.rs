@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -40,6 +40,7 @@ pub(crate) struct Producer {
     pub pending_callbacks: AtomicUsize,
     /// The reply topics of the clusters that requests have gone to.
     pub reply_topics: Mutex<BTreeSet<String>>,
+    pub has_sent_to_lite_topic: AtomicBool,
     /// Cancelled once the last send has ended.
     pub ended: CancellationToken,
     pub observer: Arc<SendObserver>,
@@ -74,6 +75,7 @@ impl Producer {
             callbacks,
             pending_callbacks: AtomicUsize::new(0),
             reply_topics: Mutex::default(),
+            has_sent_to_lite_topic: AtomicBool::new(false),
             ended: CancellationToken::new(),
             observer,
             checks,
@@ -113,14 +115,16 @@ impl Producer {
         topic.adopt_queues(&route, Instant::now());
         topic.route = Some(route.clone());
         self.outbox.lock().topics().insert(topic);
-        self.instance.heartbeats.announce_to(&route.brokers, None).await
+        self.instance.announce_to(&route.brokers, None).await
     }
 
     /// The topic's route or, where brokers create topics on a first send, the one that it will have.
     pub async fn find_route(&self, wire_topic: &str) -> Result<Arc<Route>> {
         let queues = self.config.options.auto_create_queues;
         match self.instance.routes.get(wire_topic).await {
-            Err(missing) if missing.kind() == ErrorKind::NoRoute && queues > 0 => {
+            Err(missing)
+                if missing.kind() == ErrorKind::NoRoute && queues > 0 && !self.config.options.is_grpc() =>
+            {
                 let template = self.instance.routes.template(wire_topic, queues.into()).await;
                 template.map_err(|error| if is_outage(&error) { error } else { missing })
             }
@@ -203,8 +207,19 @@ impl Member for Producer {
         brokers
     }
 
+    fn uses_lite_topics(&self) -> bool {
+        self.has_sent_to_lite_topic.load(Ordering::Relaxed)
+    }
+
     fn handler(&self) -> Option<&dyn Handler> {
         self.checks.as_ref().map(|checks| checks as _)
+    }
+
+    #[cfg(feature = "grpc")]
+    fn check_transaction(&self, record: liftmq_remoting::protocol::Record, proxy: &Arc<str>, id: String) {
+        if let Some(checks) = &self.checks {
+            checks.take_from_proxy(record, proxy, id, &self.config.group);
+        }
     }
 
     fn route_changed(&self, topic: &str) {

@@ -11,9 +11,11 @@ use super::queue::RemoteQueue;
 use crate::model::{Broker, Error, Queue, Received, Refusal, Result, unless};
 
 /// What would delay a copy, hold it back, or tie it to an earlier delivery.
-const SPENT_PROPERTIES: [&str; 8] = [
+const SPENT_PROPERTIES: [&str; 10] = [
     Received::DEAD_LETTER_CAUSE,
     key::DELAY_LEVEL,
+    key::LITE_OFFSET,
+    key::LITE_QUEUE,
     key::POP_CHECKPOINT,
     key::REAL_QUEUE_ID,
     key::REAL_TOPIC,
