@@ -51,6 +51,7 @@ pub(crate) struct Settings {
     pub namespace: Namespace,
     pub namespace_v2: String,
     pub zone: String,
+    pub cluster: String,
     pub client_name: String,
     pub encoding: Encoding,
     pub observation: Observation,
@@ -76,6 +77,7 @@ impl Default for Settings {
             namespace: Namespace::default(),
             namespace_v2: String::new(),
             zone: String::new(),
+            cluster: String::new(),
             client_name: String::new(),
             encoding: Encoding::Binary,
             observation: Observation::default(),
@@ -109,6 +111,9 @@ impl Settings {
         if self.observation.trace_topic.as_deref() == Some(names::TRACE_TOPIC) {
             return Err(Error::needs_remoting("tracing with no `trace_topic` of your own"));
         }
+        if !self.cluster.is_empty() {
+            return Err(Error::needs_remoting("`cluster`"));
+        }
         match (&self.name_server_source, self.zone.is_empty()) {
             (Some(_), _) => Err(Error::needs_remoting("`name_server_source`")),
             (_, false) => Err(Error::needs_remoting("`zone`")),
@@ -118,6 +123,9 @@ impl Settings {
 
     /// Fills in what the environment provides, and refuses what cannot work.
     pub fn checked(mut self) -> Result<Self> {
+        if self.cluster == "*" {
+            self.cluster.clear();
+        }
         if self.name_servers.is_empty()
             && self.address_servers.is_empty()
             && self.proxies.is_empty()

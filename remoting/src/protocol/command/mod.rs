@@ -3,6 +3,7 @@
 #[macro_use]
 mod wire;
 
+mod access;
 mod admin;
 mod from_broker;
 mod group;
@@ -11,9 +12,11 @@ mod offset;
 mod policy;
 mod pop;
 mod pull;
+mod replication;
 mod route;
 mod send;
 
+pub use access::*;
 pub use admin::*;
 pub use from_broker::*;
 pub use group::*;
@@ -22,6 +25,7 @@ pub use offset::*;
 pub use policy::*;
 pub use pop::*;
 pub use pull::*;
+pub use replication::*;
 pub use route::*;
 pub use send::*;
 pub use wire::{Command, Json, Wire};
