@@ -42,7 +42,7 @@ pub struct Connection {
 #[derive(Args, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Layer {
-    /// Name servers, or the URL of an address server [env: NAMESRV_ADDR] [default: 127.0.0.1:9876]
+    /// Name servers, the URL of an address server, or grpc://PROXY [env: NAMESRV_ADDR] [default: 127.0.0.1:9876]
     #[arg(short, long, global = true, value_name = "ADDR[;ADDR]")]
     #[serde(alias = "name_servers")]
     name_server: Option<String>,

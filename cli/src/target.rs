@@ -56,6 +56,13 @@ impl Target {
         })
     }
 
+    pub fn is_grpc(&self) -> bool {
+        self.name_server
+            .to_lowercase()
+            .split_once("://")
+            .is_some_and(|(scheme, _)| scheme.starts_with("grpc"))
+    }
+
     /// Failed connections are not warned of, since each call reports its own.
     pub async fn admin(&self) -> Result<Admin, liftmq::Error> {
         let admin = Admin::builder().client(&self.client).on_event(drop).build()?;

@@ -12,7 +12,7 @@ use crate::{json, text, time};
 
 type Render = fn(&Received) -> String;
 
-const FIELDS: [(&str, Render); 14] = [
+const FIELDS: [(&str, Render); 16] = [
     ("topic", |message| message.topic().into()),
     ("broker", |message| message.queue().broker().into()),
     ("queue", |message| message.queue().id().to_string()),
@@ -22,6 +22,8 @@ const FIELDS: [(&str, Render); 14] = [
     ("tag", |message| message.tag().unwrap_or_default().into()),
     ("keys", |message| message.keys().collect::<Vec<_>>().join(" ")),
     ("order_key", |message| message.order_key().unwrap_or_default().into()),
+    ("priority", |message| message.priority().map(|priority| priority.to_string()).unwrap_or_default()),
+    ("lite_topic", |message| message.lite_topic().unwrap_or_default().into()),
     ("properties", |message| {
         message.properties().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",")
     }),
@@ -80,7 +82,7 @@ pub struct Format {
     #[arg(long)]
     json: bool,
     /// Print this for each message, such as '{offset} {tag} {body}'. Also: topic, broker, queue, id, offset_id,
-    /// keys, order_key, properties, property.NAME, reconsume_times, born_at, stored_at, size
+    /// keys, order_key, priority, lite_topic, properties, property.NAME, reconsume_times, born_at, stored_at, size
     #[arg(short, long, value_name = "TEMPLATE", value_parser = template, conflicts_with = "json")]
     format: Option<Template>,
     /// Put these bytes after each message

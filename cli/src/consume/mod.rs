@@ -2,6 +2,7 @@
 
 mod ends;
 pub mod format;
+mod output;
 mod route;
 mod source;
 mod tail;
@@ -13,17 +14,20 @@ use clap::Args;
 use ends::Ends;
 use format::Format;
 use liftmq::admin::QueueRange;
-use liftmq::{Admin, Client, ErrorKind, Filter, PullConsumer, PushConsumer, Queue, SeekTo, StartFrom};
+use liftmq::{
+    Admin, Client, ErrorKind, Filter, PullConsumer, PushConsumer, PushConsumerBuilder, Queue, SeekTo,
+    StartFrom,
+};
+use output::Output;
 use route::Route;
 use source::Source;
 use tokio::time::Instant;
 
 use crate::connection::{self, Connection};
-use crate::failure::{Failure, Result, failed};
-use crate::json::Context;
+use crate::failure::{Failure, Result, failed, usage};
+use crate::interrupt;
 use crate::parse::{self, QueueName};
 use crate::time::{self, Position};
-use crate::{interrupt, text};
 
 /// Every broker has this group, so reading under it creates nothing.
 const TOOLS_GROUP: &str = "TOOLS_CONSUMER";
@@ -58,10 +62,9 @@ pub struct Consume {
     /// Join this group, and go on from its offsets
     #[arg(short, long)]
     group: Option<String>,
-    /// Where to start; a group that has offsets ignores it
-    #[arg(long, value_name = "first|last|TIME", default_value = "first", value_parser = time::position)]
-    #[arg(allow_hyphen_values = true)]
-    from: Position,
+    /// Where to start; a group that has offsets ignores it [default: first; over gRPC, last]
+    #[arg(long, value_name = "first|last|TIME", value_parser = time::position, allow_hyphen_values = true)]
+    from: Option<Position>,
     /// Start at the topic's newest N messages, counted before any filter
     #[arg(long, value_name = "N", conflicts_with_all = ["from", "group"])]
     last: Option<u64>,
@@ -74,6 +77,9 @@ pub struct Consume {
     /// Read only this queue; repeatable
     #[arg(short, long, value_name = "BROKER/ID", value_parser = parse::queue, conflicts_with = "group")]
     queue: Vec<QueueName>,
+    /// Read this lite topic, in a group that is bound to the topic; repeatable
+    #[arg(long, value_name = "NAME", requires = "group", conflicts_with_all = ["from", "exit_at_end"])]
+    lite_topic: Vec<String>,
     /// In a group, lock each queue as orderly members do
     #[arg(long)]
     orderly: bool,
@@ -96,6 +102,9 @@ pub struct Consume {
 impl Consume {
     pub async fn run(self, connection: &Connection) -> Result {
         let target = connection.target().await?;
+        if target.is_grpc() || !self.lite_topic.is_empty() {
+            return self.run_on_leases(&target.client).await;
+        }
         let (client, admin, interrupted) = (&target.client, target.admin().await?, interrupt::listen()?);
         let opening = async {
             // A member would wait for a missing topic, which here is more likely a slip of the keyboard.
@@ -116,6 +125,32 @@ impl Consume {
         source.close().await.and(printed.unwrap_or(Ok(())))
     }
 
+    /// Such a member has no queues or offsets of its own, so there is nothing to watch.
+    async fn run_on_leases(&self, client: &Client) -> Result {
+        let (Some(group), None, false) = (&self.group, self.from, self.exit_at_end) else {
+            return usage(
+                "gRPC needs --group, and has no --from or --exit-at-end; for those, give a name server, and so use remoting",
+            );
+        };
+        let interrupted = interrupt::listen()?;
+        let opening = async {
+            route::require(client, &self.topic).await?;
+            let mut builder = self.member(client, group);
+            if !self.lite_topic.is_empty() {
+                builder = builder.subscribe_lite(&self.topic, &self.lite_topic);
+            }
+            Ok::<_, Failure>(Source::join(builder).await?)
+        };
+        let Some(opened) = interrupted.run_until_cancelled(opening).await else { return Ok(()) };
+        let (mut source, mut output) = (opened?, Output::new(self));
+        let printing = async {
+            while output.print_next(&mut source, &[]).await? {}
+            Ok(())
+        };
+        let printed = interrupted.run_until_cancelled(printing).await;
+        source.close().await.and(printed.unwrap_or(Ok(())))
+    }
+
     /// What the chosen queues hold now. A topic may have others, which are written to and cannot be read.
     async fn ranges(&self, admin: &Admin, route: &Route) -> Result<Vec<QueueRange>> {
         let (mut ranges, chosen) =
@@ -133,7 +168,7 @@ impl Consume {
     }
 
     fn start(&self) -> StartFrom {
-        match self.from {
+        match self.from.unwrap_or(Position::First) {
             Position::First => StartFrom::First,
             Position::Last => StartFrom::Last,
             Position::Time(time) => StartFrom::Time(time),
@@ -159,12 +194,14 @@ impl Consume {
         Ok(Source::Alone(consumer))
     }
 
+    fn member(&self, client: &Client, group: &str) -> PushConsumerBuilder {
+        let builder = PushConsumer::builder(group).client(client).on_event(connection::warn);
+        let builder = builder.subscribe(&self.topic, self.selection.filter());
+        if self.orderly { builder.orderly() } else { builder }
+    }
+
     async fn join(&self, client: &Client, group: &str) -> Result<Source> {
-        let mut builder = PushConsumer::builder(group).client(client).on_event(connection::warn);
-        builder = builder.subscribe(&self.topic, self.selection.filter()).start_from(self.start());
-        if self.orderly {
-            builder = builder.orderly();
-        }
+        let mut builder = self.member(client, group).start_from(self.start());
         if !self.force {
             builder = builder.strict_subscriptions();
         }
@@ -201,7 +238,7 @@ impl Consume {
             consumer.assign(route.queues.clone(), self.selection.filter()).await?;
         }
         // It may be on a broker that was down, and so hold older messages than were asked for.
-        let start = match (self.from, self.last) {
+        let start = match (self.from.unwrap_or(Position::First), self.last) {
             (Position::First, None) => SeekTo::First,
             (Position::Time(time), _) => SeekTo::Time(time),
             _ => SeekTo::Time(route.first_seen_at),
@@ -238,10 +275,8 @@ impl Consume {
         mut route: Route,
         mut ends: Option<Ends>,
     ) -> Result {
-        let (printer, mut out) = (self.format.printer(), Vec::new());
-        let (mut wanted, mut last_message) = (self.count.unwrap_or(u64::MAX), Instant::now());
-        let mut last_check = None::<Instant>;
-        while wanted > 0 {
+        let (mut output, mut last_check) = (Output::new(self), None::<Instant>);
+        loop {
             // With an end in sight, later queues are no part of what is to be read.
             if let (None, Ok(queues)) = (&ends, route.updates.try_recv()) {
                 route.queues = queues;
@@ -260,28 +295,8 @@ impl Consume {
                 }
                 last_check = Some(Instant::now());
             }
-            match tokio::time::timeout(CHECK_INTERVAL, source.next()).await {
-                Ok(Some(batch)) => {
-                    let mut written = 0;
-                    while let Some(message) = batch.get(written).filter(|_| wanted > 0) {
-                        written += 1;
-                        if self.until.is_none_or(|until| message.stored_at() < until) {
-                            printer(
-                                &mut out,
-                                message,
-                                Context { queues: &route.queues, ..Context::default() },
-                            );
-                            wanted -= 1;
-                        }
-                    }
-                    text::write(&out)?;
-                    out.clear();
-                    batch.finish(written);
-                    last_message = Instant::now();
-                }
-                Ok(None) => return failed("the consumer stopped"),
-                Err(_) if self.idle_exit.is_some_and(|limit| last_message.elapsed() >= limit) => break,
-                Err(_) => {}
+            if !output.print_next(source, &route.queues).await? {
+                break;
             }
         }
         Ok(())

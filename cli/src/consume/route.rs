@@ -3,13 +3,22 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use liftmq::{Client, PullConsumer, Queue};
+use liftmq::{Client, DefaultProducer, PullConsumer, Queue};
 use tokio::sync::mpsc;
 
 use super::TOOLS_GROUP;
 use crate::failure::Result;
 
 const INTERVAL: Duration = Duration::from_secs(2);
+
+/// Fails if the topic does not exist. Only a producer can ask that on both wires.
+pub async fn require(client: &Client, topic: &str) -> Result {
+    let scout =
+        DefaultProducer::builder("liftmq-cli").client(client).on_event(drop).auto_create_queues(0).build()?;
+    scout.start().await?;
+    scout.queues(topic).await?;
+    Ok(scout.shutdown().await?)
+}
 
 pub struct Route {
     /// Sorted.

@@ -74,6 +74,12 @@ struct Changes {
     /// Whether its members may consume in broadcast mode
     #[arg(long, value_name = "BOOL")]
     may_broadcast: Option<bool>,
+    /// Whether it is a FIFO group, to which a 5.x proxy gives messages in order
+    #[arg(long, value_name = "BOOL")]
+    orderly: Option<bool>,
+    /// Make it a group for this topic's lite topics (5.5)
+    #[arg(long, value_name = "TOPIC")]
+    lite_bind_topic: Option<String>,
 }
 
 impl Changes {
@@ -82,6 +88,8 @@ impl Changes {
             self.max_retries.into_iter().fold(GroupSettings::new(), GroupSettings::max_retries);
         settings = self.enabled.into_iter().fold(settings, GroupSettings::enabled);
         settings = self.may_broadcast.into_iter().fold(settings, GroupSettings::may_broadcast);
+        settings = self.orderly.into_iter().fold(settings, GroupSettings::orderly);
+        settings = self.lite_bind_topic.iter().fold(settings, GroupSettings::lite_bind_topic);
         with.admin.update_group(&self.group, &settings).await?;
         note!("{verb} group {}", self.group);
         Ok(())
@@ -94,9 +102,16 @@ impl Group {
             Command::Create(changes) => changes.apply(with, "set up").await,
             Command::List { all } => list(with, all, self.style).await,
             Command::Describe { group } => describe(with, &group, self.style).await,
-            Command::Update(Changes { max_retries: None, enabled: None, may_broadcast: None, .. }) => {
-                usage("name a change: --max-retries, --enabled or --may-broadcast")
-            }
+            Command::Update(Changes {
+                max_retries: None,
+                enabled: None,
+                may_broadcast: None,
+                orderly: None,
+                lite_bind_topic: None,
+                ..
+            }) => usage(
+                "name a change: --max-retries, --enabled, --may-broadcast, --orderly or --lite-bind-topic",
+            ),
             Command::Update(changes) => {
                 with.require_group(&changes.group).await?;
                 changes.apply(with, "updated").await
@@ -133,9 +148,19 @@ async fn describe(with: &Operator, group: &str, style: Style) -> Result {
     );
     let ((), settings, status) = (exists?, with.take(settings)?, with.take(status)?);
     let (membership, queues) = (&status.membership, status::queue_table(&status, false));
-    let brokers = (settings.iter())
-        .map(|info| row![info.broker, info.enabled, info.may_broadcast, info.max_retries, info.retry_queues]);
-    let brokers = Table::new("broker enabled may_broadcast max_retries retry_queues", brokers);
+    let brokers = (settings.iter()).map(|info| {
+        row![
+            info.broker,
+            info.enabled,
+            info.may_broadcast,
+            info.max_retries,
+            info.retry_queues,
+            info.orderly,
+            info.lite_bind_topic
+        ]
+    });
+    let brokers =
+        Table::new("broker enabled may_broadcast max_retries retry_queues orderly lite_bind_topic", brokers);
     let members =
         membership.members.iter().map(|MemberInfo { client_id, address, language, report, .. }| {
             let report = report.as_ref().ok();

@@ -73,7 +73,7 @@ struct Changes {
     /// Whether it may be read and written [in a new topic: rw]
     #[arg(long, value_enum)]
     permission: Option<Permission>,
-    /// The message type that a 5.x proxy enforces: normal, fifo, delay or transaction
+    /// The message type that a 5.x proxy enforces: normal, fifo, delay, transaction, priority or lite
     #[arg(long = "type", value_name = "TYPE")]
     message_type: Option<String>,
     /// Only on this broker; repeatable

@@ -70,6 +70,12 @@ pub struct Produce {
     /// Keep the messages in order, in the queue that this key hashes to
     #[arg(long, value_name = "KEY", allow_hyphen_values = true)]
     order_key: Option<String>,
+    /// Have it delivered ahead of lower ones, on a topic of type priority (5.4)
+    #[arg(long, value_name = "N")]
+    priority: Option<u16>,
+    /// Send to this lite topic, within a topic of type lite (5.5)
+    #[arg(long, value_name = "NAME")]
+    lite_topic: Option<String>,
     /// Set a property on each message; repeatable
     #[arg(short, long, value_name = "K=V", value_parser = parse::pair)]
     property: Vec<(String, String)>,
@@ -94,6 +100,7 @@ pub struct Produce {
     /// With --json: keep each message's id, queue and order, as for a backup. The topic must exist
     #[arg(long, requires = "json")]
     #[arg(conflicts_with_all = ["mode", "tag", "key", "order_key", "property", "queue", "when", "compress"])]
+    #[arg(conflicts_with_all = ["priority", "lite_topic"])]
     restore: bool,
     /// End messages at these bytes instead of at line ends, such as '\0'
     #[arg(short, long, value_name = "BYTES", value_parser = parse::unescape, allow_hyphen_values = true)]
@@ -327,6 +334,8 @@ impl Produce {
         message = self.key.iter().fold(message, Message::key);
         message = self.order_key.iter().fold(message, Message::order_key);
         message = self.property.iter().fold(message, |message, (name, value)| message.property(name, value));
+        message = self.priority.into_iter().fold(message, Message::priority);
+        message = self.lite_topic.iter().fold(message, Message::lite_topic);
         message = self.delay.into_iter().fold(message, Message::deliver_after);
         message = self.deliver_at.into_iter().fold(message, Message::deliver_at);
         message = self.delay_level.into_iter().fold(message, Message::delay_level);

@@ -10,6 +10,7 @@ mod copy;
 mod doctor;
 mod failures;
 mod groups;
+mod grpc;
 mod live;
 mod local;
 mod messages;

@@ -4,13 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use liftmq_remoting::protocol::command::{DeleteGroup, GetGroupConfigs, GroupConfig, PutGroup};
+use liftmq_remoting::protocol::names;
 
 use super::fan_out::{Partial, ask_each};
 use super::topics::MAX_QUEUES_PER_BROKER;
-use super::{Admin, Session};
-use crate::model::{Broker, Error, Result};
+use super::{Admin, Session, TopicSettings};
+use crate::model::{Broker, Error, ErrorKind, MAX_LITE_TOPICS, Namespace, Result};
 
 const DEFAULT_MAX_RETRIES: i32 = 16;
+const ATTRIBUTES: &str = "attributes";
+const LITE_BIND_TOPIC: &str = "lite.bind.topic";
+/// Their defaults, 2,000 and 100, would have a gRPC consumer of many lite topics refused or starved.
+const LITE_LIMITS: [&str; 2] = ["lite.sub.client.quota", "lite.sub.client.max.event.cnt"];
 
 /// Changes to a group. What is not set keeps its value or, in a new group, takes the broker's default.
 #[derive(Clone, Debug, Default)]
@@ -21,6 +26,7 @@ pub struct GroupSettings {
     pub(super) max_retries: Option<u32>,
     pub(super) retry_queues: Option<u32>,
     pub(super) orderly: Option<bool>,
+    pub(super) lite_bind_topic: Option<String>,
 }
 
 impl GroupSettings {
@@ -42,6 +48,18 @@ impl GroupSettings {
     /// Sets the retries before a dead letter, for members that bring no limit of their own.
     pub fn max_retries(self, retries: u32) -> Self {
         Self { max_retries: Some(retries), ..self }
+    }
+
+    /// Whether it is a FIFO group, to whose members a proxy gives messages in order. Needs 5.x brokers.
+    pub fn orderly(self, orderly: bool) -> Self {
+        Self { orderly: Some(orderly), ..self }
+    }
+
+    /// Makes it a group for the lite topics of `topic`. Needs brokers from 5.5.
+    ///
+    /// A group that had no such topic also gets its dead-letter topic, and room for 50,000 lite topics on each member.
+    pub fn lite_bind_topic(self, topic: impl Into<String>) -> Self {
+        Self { lite_bind_topic: Some(topic.into()), ..self }
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -71,10 +89,16 @@ pub struct GroupInfo {
     pub retry_queues: u32,
     /// Whether a 5.x proxy gives its members each queue's messages in order.
     pub orderly: bool,
+    /// The topic whose lite topics it reads.
+    pub lite_bind_topic: Option<String>,
+}
+
+fn bound_topic(config: &GroupConfig) -> Option<&str> {
+    config.others.get(ATTRIBUTES)?.get(LITE_BIND_TOPIC)?.as_str()
 }
 
 impl GroupInfo {
-    pub(super) fn new(broker: &Broker, config: &GroupConfig) -> Self {
+    pub(super) fn new(broker: &Broker, config: &GroupConfig, namespace: &Namespace) -> Self {
         Self {
             broker: broker.name.to_string(),
             enabled: config.consume_enable.unwrap_or(true),
@@ -82,6 +106,7 @@ impl GroupInfo {
             max_retries: config.retry_max_times.unwrap_or(DEFAULT_MAX_RETRIES).max(0) as u32,
             retry_queues: config.retry_queue_nums.unwrap_or(1).max(0) as u32,
             orderly: config.consume_message_orderly.unwrap_or(false),
+            lite_bind_topic: bound_topic(config).map(|topic| namespace.unwrap(topic)),
         }
     }
 }
@@ -100,7 +125,8 @@ impl Admin {
         let (session, group) = &self.for_group("describe a group", group)?;
         let describe = |broker: Arc<Broker>| async move {
             let configs = session.group_configs(&broker).await?;
-            Ok(Vec::from_iter(configs.get(group).map(|config| GroupInfo::new(&broker, config))))
+            let namespace = &self.0.settings.namespace;
+            Ok(Vec::from_iter(configs.get(group).map(|config| GroupInfo::new(&broker, config, namespace))))
         };
         Ok(ask_each(&session.brokers().await?, describe).await?.merged(|info| info.broker.clone()))
     }
@@ -138,11 +164,28 @@ impl Session {
         settings: &GroupSettings,
         on: &[Arc<Broker>],
     ) -> Result<()> {
+        let bound =
+            settings.lite_bind_topic.as_ref().map(|topic| self.instance.settings.namespace.topic(topic));
+        let bound = &bound.transpose()?;
         let put = |broker: Arc<Broker>| async move {
+            if settings.orderly == Some(true) && self.version(&broker).await? < (5, 0) {
+                return Err(Error::new(ErrorKind::Unsupported, "a FIFO group needs RocketMQ 5"));
+            }
             let mut old = self.group_configs(&broker).await?.remove(group).unwrap_or_default();
-            // The broker's reply has the attributes' values, but a request must list changes to them, so
-            // they are left out.
-            old.others.remove("attributes");
+            let was_bound = bound_topic(&old).is_some();
+            // The broker's reply has the attributes' values, but a request must list changes to them.
+            old.others.remove(ATTRIBUTES);
+            if let Some(topic) = bound {
+                self.require_lite_topics(&broker).await?;
+                let mut changes = vec![(LITE_BIND_TOPIC, topic.clone())];
+                if !was_bound {
+                    changes.extend(LITE_LIMITS.map(|name| (name, MAX_LITE_TOPICS.to_string())));
+                    let (letters, one) = (names::dead_letter_topic(group), TopicSettings::new().queues(1));
+                    Box::pin(self.put_topic(&letters, &one, vec![broker.clone()])).await?;
+                }
+                let changes = changes.into_iter().map(|(name, value)| (format!("+{name}"), value));
+                old.others.insert(ATTRIBUTES.into(), changes.collect());
+            }
             let config = GroupConfig {
                 group_name: group.into(),
                 consume_enable: settings.enabled.or(old.consume_enable),

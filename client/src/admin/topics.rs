@@ -61,7 +61,8 @@ impl TopicSettings {
         Self { writable: Some(writable), ..self }
     }
 
-    /// Sets the type that a 5.x proxy enforces, such as `NORMAL`, `FIFO`, `DELAY` or `TRANSACTION`.
+    /// Sets the type that a 5.x proxy enforces: `NORMAL`, `FIFO`, `DELAY`, `TRANSACTION`, from 5.4 `PRIORITY`, or
+    /// from 5.5 `LITE`.
     pub fn message_type(self, message_type: impl Into<String>) -> Self {
         Self { message_type: Some(message_type.into()), ..self }
     }
@@ -250,6 +251,22 @@ impl Session {
         Ok(remoting.call_master(broker, &GetTopicConfigs {}).await?.0.topic_config_table.remove(topic))
     }
 
+    async fn require_type(&self, broker: &Broker, name: &str) -> Result<()> {
+        let lacking = |text| Err(Error::new(ErrorKind::Unsupported, text));
+        match (name, self.version(broker).await?) {
+            (_, (..5, _)) => lacking("a message type needs RocketMQ 5"),
+            ("PRIORITY", (5, ..4)) => lacking("the type PRIORITY needs RocketMQ 5.4"),
+            ("LITE", _) => self.require_lite_topics(broker).await,
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn require_lite_topics(&self, broker: &Broker) -> Result<()> {
+        let has_them =
+            self.version(broker).await? >= (5, 5) && self.instance.remoting.has_lite_topics(broker).await?;
+        if has_them { Ok(()) } else { Err(Error::no_lite_topics(broker)) }
+    }
+
     pub(super) async fn put_topic(
         &self,
         topic: &str,
@@ -268,8 +285,8 @@ impl Session {
             ));
         }
         let put = |broker: Arc<Broker>| async move {
-            if settings.message_type.is_some() && self.version(&broker).await? < (5, 0) {
-                return Err(Error::new(ErrorKind::Unsupported, "a message type needs RocketMQ 5"));
+            if let Some(name) = &settings.message_type {
+                self.require_type(&broker, &name.to_uppercase()).await?;
             }
             let old = self.topic_config(&broker, topic).await?;
             let (is_new, request) = (old.is_none(), settings.request(topic, old)?);

@@ -11,7 +11,7 @@ mod send;
 mod stats;
 
 pub(crate) use cluster::broker::{Broker, Brokers};
-pub(crate) use cluster::name::{Namespace, check_lite_topic};
+pub(crate) use cluster::name::{MAX_LITE_TOPICS, Namespace, check_lite_topic};
 pub use cluster::queue::Queue;
 pub(crate) use cluster::route::Route;
 pub(crate) use error::Result;

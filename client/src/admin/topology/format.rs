@@ -81,6 +81,8 @@ pub(super) struct GroupEntry {
     #[serde(skip_serializing_if = "Option::is_none")]
     orderly: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    lite_bind_topic: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     brokers: Option<Vec<String>>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     on: BTreeMap<String, Self>,
@@ -178,12 +180,13 @@ impl GroupEntry {
             max_retries: Some(info.max_retries),
             retry_queues: Some(info.retry_queues),
             orderly: Some(info.orderly),
+            lite_bind_topic: info.lite_bind_topic.clone(),
             ..Self::default()
         }
     }
 
     pub fn settings(self) -> GroupSettings {
-        let Self { enabled, may_broadcast, max_retries, retry_queues, orderly, .. } = self;
-        GroupSettings { enabled, may_broadcast, max_retries, retry_queues, orderly }
+        let Self { enabled, may_broadcast, max_retries, retry_queues, orderly, lite_bind_topic, .. } = self;
+        GroupSettings { enabled, may_broadcast, max_retries, retry_queues, orderly, lite_bind_topic }
     }
 }

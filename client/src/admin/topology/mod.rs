@@ -43,10 +43,10 @@ impl Session {
             }
             for (name, config) in own_groups.into_iter().filter(|(name, _)| !is_system_group(name)) {
                 let Some(name) = self.own_name(&name) else { continue };
-                groups
-                    .entry(name)
-                    .or_default()
-                    .insert(broker.name.to_string(), GroupInfo::new(&broker, &config));
+                groups.entry(name).or_default().insert(
+                    broker.name.to_string(),
+                    GroupInfo::new(&broker, &config, &self.instance.settings.namespace),
+                );
             }
         }
         Ok(Actual { brokers, system, topics, groups })

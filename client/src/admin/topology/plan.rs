@@ -310,14 +310,14 @@ impl Session {
             ChangeKind::CreateGroup | ChangeKind::UpdateGroup => {
                 let settings = GroupEntry::from_values(&change.values).settings();
                 settings.check()?;
-                settings.orderly == Some(true)
+                settings.orderly == Some(true) || settings.lite_bind_topic.is_some()
             }
             ChangeKind::DeleteGroup | ChangeKind::DeleteTopic => false,
         };
         for broker in change.hosts(&actual.brokers)? {
             if needs_v5 && !self.instance.remoting.is_v5(&broker).await? {
                 let text = format!(
-                    "`type`, `attributes` and `orderly` need RocketMQ 5, which {} is not",
+                    "`type`, `attributes`, `orderly` and `lite_bind_topic` need RocketMQ 5, which {} is not",
                     broker.name
                 );
                 return Err(Error::new(ErrorKind::Unsupported, text));

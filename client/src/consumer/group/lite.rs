@@ -10,12 +10,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use super::Group;
-use crate::model::{Error, ErrorKind, Event, Result, check_lite_topic};
+use crate::model::{Error, ErrorKind, Event, MAX_LITE_TOPICS, Result, check_lite_topic};
 use crate::support::{Mutex, clock};
 use crate::wire::{LiteAction, LiteSync};
 
-/// The whole set has to fit into one request.
-const MAX_LITE_TOPICS: usize = 50_000;
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 /// How long the brokers are waited for at a shutdown.

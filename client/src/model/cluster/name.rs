@@ -57,6 +57,9 @@ impl Namespace {
     }
 }
 
+/// For one consumer, whose whole set has to fit into one request.
+pub(crate) const MAX_LITE_TOPICS: usize = 50_000;
+
 /// A proxy's rules, which hold on remoting too, so that any client can subscribe.
 pub(crate) fn check_lite_topic(name: &str) -> Result<()> {
     let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'-' | b'_');

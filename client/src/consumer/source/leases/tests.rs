@@ -17,7 +17,7 @@ use crate::model::{
     Classifier, Filter, Item, Namespace, Received, Reject, Result, RetryPolicy, Subscription,
 };
 use crate::settings::{ConsumerOptions, Style};
-use crate::wire::remoting::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
+use crate::wire::{MOST_PER_POP, PopHandle, PopPage, PopRequest, PoppedRecord};
 
 const QUEUES: u32 = 3;
 const MOST_WORKERS: usize = 12;
