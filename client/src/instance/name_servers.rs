@@ -173,10 +173,16 @@ impl NameServers {
         let request =
             GetRoute { topic: topic.to_owned(), zone_mode: (!zone.is_empty()).then_some(true), zone };
         let answers = self.ask(&request).await?;
-        Ok(self.merged(answers.into_iter().map(|answer| answer.0)))
+        let (route, cluster) =
+            (self.merged(answers.into_iter().map(|answer| answer.0)), &self.settings.cluster);
+        if cluster.is_empty() {
+            return Ok(route);
+        }
+        let elsewhere = || Error::new(ErrorKind::NoRoute, format!("no broker of cluster {cluster:?} has it"));
+        merge::within_cluster(route, cluster).ok_or_else(elsewhere)
     }
 
-    /// Every broker that any name server lists, by name.
+    /// Every broker that any name server lists, by name and whatever its cluster.
     pub async fn listed_brokers(&self) -> Result<Vec<BrokerData>> {
         let answers = self.ask(&GetClusterInfo {}).await?;
         let lists = answers.into_iter().map(|info| TopicRoute {

@@ -1,6 +1,7 @@
 //! One request to a server, as hooks see it.
 
 use liftmq_remoting::protocol::Fields;
+use liftmq_remoting::protocol::signing::NEW_SECRET;
 use tokio::time::Instant;
 
 use crate::model::{Call, Hooks, Result};
@@ -33,6 +34,9 @@ impl Hooks {
         if self.is_empty() {
             return Ok(None);
         }
+        // Hooks see no credentials, and an admin's request may carry a new account's.
+        let secret = fields.get(NEW_SECRET).unwrap_or_default().to_owned();
+        fields.set(NEW_SECRET, "");
         let mut call = Call { address: address.to_owned(), code, fields: std::mem::take(fields) };
         if let Err(veto) = self.before(|hook| hook.before_call(&mut call)) {
             let veto = veto.context(format_args!("request {code} to {}", address.escape_debug()));
@@ -40,6 +44,7 @@ impl Hooks {
             return Err(veto);
         }
         fields.clone_from(&call.fields);
+        fields.push(NEW_SECRET, &secret);
         Ok(Some(Box::new(CallWatch { call, started: Instant::now() })))
     }
 }

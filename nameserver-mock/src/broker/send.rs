@@ -13,7 +13,6 @@ use liftmq_remoting::protocol::{Record, RecordParts, batch, code, names, sys_fla
 use super::dispatch::Serving;
 use super::{Answer, State, TopicConfig, compaction, schedule, topics, transactions};
 use crate::server::Refusal;
-use crate::shared::CLUSTER_NAME;
 
 const MAX_BODY_SIZE: usize = 4 << 20;
 const REGION: &str = "DefaultRegion";
@@ -193,7 +192,7 @@ impl State {
         draft.set(key::POP_CHECKPOINT, "");
         draft.set(key::REGION, REGION);
         draft.set(key::TRACE_ON, true);
-        draft.set(key::CLUSTER, CLUSTER_NAME);
+        draft.set(key::CLUSTER, self.cluster());
         if draft.get(key::UNIQUE_ID).is_none() {
             // No other message has this address and place in the log, and the id has the usual length.
             draft.set(key::UNIQUE_ID, self.offset_id(self.store.log_range().end));
@@ -212,8 +211,9 @@ impl State {
     }
 
     pub(super) fn put_now(&mut self, draft: &Draft) -> Answer<Placed> {
-        let is_lite =
-            |queue: &&str| queue.starts_with(names::LITE_QUEUE_PREFIX) && topics::is_ordinary(&draft.topic);
+        let is_lite = |queue: &&str| {
+            queue.starts_with(names::LITE_QUEUE_PREFIX) && topics::is_ordinary(&draft.topic, self.cluster())
+        };
         let lite_queue = draft.get(key::LITE_QUEUE).filter(is_lite);
         let mut properties = Cow::from(&draft.properties);
         if let Some(queue) = lite_queue {

@@ -17,7 +17,6 @@ use tokio::time::Instant;
 
 use super::{Answer, Process, Proxy, internal, refusal};
 use crate::server::Server;
-use crate::shared::CLUSTER_NAME;
 
 /// How long a broker has for anything but a pop.
 pub(super) const BROKER_TIMEOUT: Duration = Duration::from_secs(2);
@@ -202,7 +201,7 @@ impl Process {
 
     /// Every broker is in the route of the topic that has the cluster's name.
     pub async fn broker_address(self: &Arc<Self>, broker: &str) -> Option<String> {
-        master(&*self.route(CLUSTER_NAME).await.ok()?, broker).map(str::to_owned)
+        master(&*self.route(self.shared.settings.cluster_of(broker)).await.ok()?, broker).map(str::to_owned)
     }
 
     async fn any_broker(self: &Arc<Self>, topic: &str) -> Answer<String> {
@@ -228,7 +227,9 @@ impl Process {
         let (this, mut query) = (self.clone(), Frame::new(GET_GROUP_CONFIG));
         query.header.fields.set("group", group);
         let load = async move {
-            let broker = this.any_broker(CLUSTER_NAME).await?;
+            // A proxy serves one cluster, which here is the first broker's.
+            let settings = &this.shared.settings;
+            let broker = this.any_broker(settings.cluster_of(&settings.broker_names[0])).await?;
             // Any command whose reply is a bare body would do.
             let body =
                 this.exchange::<GetBrokerConfig>(&broker, query, BROKER_TIMEOUT).await.map_err(failure)?;

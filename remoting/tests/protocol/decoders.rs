@@ -78,6 +78,8 @@ fn read_as_every_command(frame: &Frame) {
         GetTopicStats GetGroupConnections GetConsumeStats GetTopicGroups ResetOffsets QueryByKey ViewMessage
         SyncLiteTopics PopLite FindLiteBacklog LiteTopicTaken
         CheckTransaction MembersChanged AdoptOffsets GetConsumerStatus GetRunningInfo ConsumeDirectly PushReply
+        CreateUser ListUsers PutAcl ListAcls PutAccount ListAccounts GetHaStatus GetControllerLeader GetSyncState
+        GetProducerConnections GetProducers GetDelayOffsets GetRequestModes
     }
 }
 
