@@ -33,6 +33,8 @@ impl State {
             ("brokerName", self.name.to_string()),
             ("brokerRole", if role == Role::Master { "ASYNC_MASTER" } else { "SLAVE" }.into()),
             ("defaultMessageRequestMode", request_mode::PULL.into()),
+            ("enableLmq", true.to_string()),
+            ("enableMultiDispatch", true.to_string()),
             ("enablePropertyFilter", settings.sql_filters.to_string()),
             ("haMaxGapNotInSync", (256 << 20).to_string()),
             ("useServerSideResetOffset", true.to_string()),
