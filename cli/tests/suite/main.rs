@@ -10,6 +10,7 @@ mod copy;
 mod doctor;
 mod failures;
 mod groups;
+mod library;
 mod live;
 mod local;
 mod messages;
