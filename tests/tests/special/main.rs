@@ -12,3 +12,4 @@ mod producer;
 mod proxy;
 mod tls;
 mod unusual;
+mod wire_grpc;
