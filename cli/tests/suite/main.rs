@@ -11,6 +11,7 @@ mod doctor;
 mod failures;
 mod groups;
 mod grpc;
+mod library;
 mod live;
 mod local;
 mod messages;
