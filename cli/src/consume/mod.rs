@@ -77,7 +77,7 @@ impl Consume {
         let opening = async {
             let ranges = self.ranges(&admin).await?;
             let source = match &self.group {
-                Some(group) => self.join(&client, group).await?,
+                Some(group) => self.join(&client, &admin, group).await?,
                 None => self.read_alone(&client, &admin, &ranges).await?,
             };
             Ok::<_, Failure>((source, ranges))
@@ -135,13 +135,9 @@ impl Consume {
         Ok(Source::Alone(consumer))
     }
 
-    async fn join(&self, client: &Client, group: &str) -> Result<Source> {
+    async fn join(&self, client: &Client, admin: &Admin, group: &str) -> Result<Source> {
         // A member would wait for a missing topic, which here is more likely a slip of the keyboard.
-        let scout =
-            PullConsumer::builder(TOOLS_GROUP).client(client).on_event(drop).local_offsets().build()?;
-        scout.start().await?;
-        scout.queues(&self.topic).await?;
-        scout.shutdown().await?;
+        admin.route(&self.topic).await?;
 
         let mut builder = PushConsumer::builder(group).client(client).on_event(connection::warn);
         builder = builder.subscribe(&self.topic, self.filter()).start_from(self.start());

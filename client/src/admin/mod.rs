@@ -9,6 +9,7 @@ mod messages;
 mod offsets;
 mod order_list;
 mod reset;
+mod route;
 mod topics;
 mod traces;
 
@@ -26,6 +27,7 @@ pub use members::{MemberInfo, MemberReport, Membership, SubscriptionInfo};
 pub use messages::MessagePage;
 pub use offsets::{QueueLag, QueueRange};
 pub use reset::{OffsetChange, Reset};
+pub use route::RouteInfo;
 pub use topics::{TopicInfo, TopicSettings};
 pub use traces::{TraceEvent, TraceStep};
 

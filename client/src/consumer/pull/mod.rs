@@ -1,5 +1,6 @@
 mod pulled;
 
+use std::ops::Range;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -11,7 +12,7 @@ use tokio::time::{Instant, Sleep};
 
 use crate::consumer::deliver::Claim;
 use crate::consumer::{Consumer, Service};
-use crate::model::{Error, ErrorKind, Filter, Queue, SeekTo};
+use crate::model::{Error, ErrorKind, Filter, Queue, SeekTo, StartFrom};
 use crate::settings::{ConsumerOptions, Style};
 
 /// A [`Stream`] of messages, each of which the application acknowledges, in any order.
@@ -100,9 +101,9 @@ impl PullConsumer {
         let (consumer, queue) = self.owned("seek", queue)?;
         let remote = consumer.group.remote(&queue);
         let offset = match to {
-            SeekTo::First => remote.first_offset().await?,
-            SeekTo::Last => remote.end_offset().await?,
-            SeekTo::Time(time) => remote.offset_at(time).await?,
+            SeekTo::First => remote.start_offset(StartFrom::First).await?,
+            SeekTo::Last => remote.start_offset(StartFrom::Last).await?,
+            SeekTo::Time(time) => remote.start_offset(StartFrom::Time(time)).await?,
             SeekTo::Offset(offset) => {
                 let (first, end) = tokio::try_join!(remote.first_offset(), remote.end_offset())?;
                 if !(first..=end).contains(&offset) {
@@ -123,6 +124,14 @@ impl PullConsumer {
             Some(offset) => Ok(offset),
             None => consumer.group.offsets.resume_offset(&queue).await,
         }
+    }
+
+    /// The offsets that any queue holds. It asks only that queue's broker.
+    pub async fn range(&self, queue: &Queue) -> Result<Range<u64>, Error> {
+        let group = &self.inner.lifecycle.running("read a range")?.group;
+        let queue = group.routed(queue).await?;
+        let offset = |from| group.remote(&queue).start_offset(from);
+        tokio::try_join!(offset(StartFrom::First), offset(StartFrom::Last)).map(|(first, end)| first..end)
     }
 
     /// The group's committed offset for any queue, if it has one. A 4.9 broker may say 0 instead of none.
