@@ -13,39 +13,25 @@
 
 #![warn(missing_docs)]
 
-mod builder;
-mod bus;
-mod clock;
-mod context;
-mod envelope;
-mod error;
 mod events;
-mod intercept;
-mod message;
-mod names;
+mod handle;
+mod jobs;
+mod model;
 mod node;
 mod presence;
-mod queues;
-mod reader;
-mod record;
 mod services;
-mod stats;
-mod topics;
-mod trace;
+mod transport;
 #[cfg(feature = "webhooks")]
 pub mod webhooks;
 
-pub use builder::BusBuilder;
-pub use bus::Bus;
-pub use context::Context;
-pub use envelope::{Envelope, Model, Origin};
-pub use error::{Error, ErrorKind, Failure};
-pub use events::{Event, Listener};
-pub use intercept::{AuditLog, Interceptor, Permissions, Stage};
-pub use liftmq::BoxError;
-pub use message::{Message, Request};
+pub use events::Listener;
+pub use handle::{Bus, BusBuilder, Context, Event, Responder, Service};
+pub use jobs::{Subscription, SubscriptionSettings};
+pub use liftmq::{BoxError, RetryPolicy};
+pub use model::{
+    Envelope, Error, ErrorKind, Failure, Health, Message, Model, NodeEvent, Origin, Problem, Request, Trace,
+    TypeStats,
+};
 pub use presence::NodeInfo;
-pub use queues::{Subscription, SubscriptionSettings};
-pub use services::{Address, Responder, Service, WaitingCall};
-pub use stats::TypeStats;
-pub use trace::Trace;
+pub use services::{Address, WaitingCall};
+pub use transport::{AuditLog, Interceptor, Permissions, Stage};

@@ -1,183 +1,130 @@
-//! What the handles of one node share, and its life from joining to leaving.
+//! A node's parts, and its life from joining to leaving.
 
 use std::sync::Arc;
 
-use liftmq::{Client, DefaultProducer, Message};
-use tokio::runtime::Handle;
+use liftmq::Client;
 use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio::time::{Instant, timeout_at};
 
-use crate::builder::Settings;
-use crate::error::{Error, ErrorKind, Result};
-use crate::events::{self, Listeners};
-use crate::names::{self, CoreTopics};
-use crate::presence::{self, Presence};
-use crate::queues::Consumers;
-use crate::services::{self, Registry, WaitingCalls};
-use crate::stats::Stats;
-use crate::topics::Topics;
-use crate::{Envelope, Origin, Stage, record};
+use crate::events::Events;
+use crate::jobs::Jobs;
+use crate::model::{Error, ErrorKind, Health, Problem, Result};
+use crate::presence::Presence;
+use crate::services::Services;
+use crate::transport::{Settings, Transport};
+#[cfg(feature = "webhooks")]
+use crate::webhooks;
 
 pub(crate) struct Node {
-    pub settings: Settings,
-    pub client: Client,
-    pub me: Origin,
-    pub names: CoreTopics,
-    pub topics: Topics,
-    /// For heartbeats, requests and replies, which so never wait for room behind the rest.
-    pub urgent: DefaultProducer,
-    pub bulk: DefaultProducer,
-    pub presence: Presence,
-    pub services: Registry,
-    pub waiting: WaitingCalls,
-    pub consumers: Consumers,
-    pub listeners: Listeners,
-    pub stats: Stats,
+    pub transport: Arc<Transport>,
+    pub presence: Arc<Presence>,
+    pub services: Arc<Services>,
+    pub jobs: Arc<Jobs>,
+    pub events: Arc<Events>,
     #[cfg(feature = "webhooks")]
-    pub webhooks: std::sync::OnceLock<Arc<crate::webhooks::Store>>,
-    /// A shutdown has begun: nothing new is taken on, but handlers can still send.
-    pub closing: CancellationToken,
-    /// Handlers have had their time, and everything stops.
-    pub halted: CancellationToken,
-    runtime: Handle,
-    work: TaskTracker,
-    pub background: TaskTracker,
+    pub webhooks: std::sync::OnceLock<Arc<webhooks::Store>>,
     ended: watch::Receiver<Option<Result<()>>>,
 }
 
 impl Node {
-    /// Contacts no server. From here on, cancelling `closing` undoes everything.
+    /// Waits for no server. From here on, cancelling the tasks' `closing` undoes everything.
     pub async fn open(settings: Settings, client: Client) -> Result<Arc<Self>> {
-        let producer = async |role| {
-            let builder = DefaultProducer::builder(names::join([&*settings.bus, role])).client(&client);
-            let builder = builder.timeout(settings.send_timeout).shutdown_timeout(settings.send_timeout);
-            let producer = builder.auto_create_queues(0).build().map_err(Error::client)?;
-            producer.start().await.map(|()| producer).map_err(Error::client)
-        };
-        let (end, ended) = watch::channel(None);
+        let transport = Transport::open(settings, client).await?;
+        let (presence, (end, ended)) = (Presence::new(&transport), watch::channel(None));
         let node = Arc::new(Self {
-            me: Origin { app: settings.app.clone(), node: settings.node.clone(), run: names::random_id() },
-            names: CoreTopics::new(&settings.bus),
-            urgent: producer("urgent").await?,
-            bulk: producer("bulk").await?,
-            topics: Topics::open(&client, &settings).await?,
-            presence: Presence::default(),
-            services: Registry::default(),
-            waiting: WaitingCalls::new(settings.max_waiting_calls),
-            consumers: Consumers::default(),
-            listeners: Listeners::default(),
-            stats: Stats::default(),
+            services: Services::new(&transport, &presence),
+            jobs: Jobs::new(&transport),
+            events: Events::new(&transport),
             #[cfg(feature = "webhooks")]
             webhooks: std::sync::OnceLock::new(),
-            closing: CancellationToken::new(),
-            halted: CancellationToken::new(),
-            runtime: Handle::current(),
-            work: TaskTracker::new(),
-            background: TaskTracker::new(),
+            transport,
+            presence,
             ended,
-            settings,
-            client,
         });
         let leaving = node.clone();
         tokio::spawn(async move {
-            leaving.closing.cancelled().await;
+            leaving.transport.tasks.closing.cancelled().await;
             end.send_replace(Some(leaving.leave().await));
         });
         Ok(node)
     }
 
     /// Takes the `further` topics that this node needs, so that one error can name all that are missing.
-    pub async fn join(self: &Arc<Self>, further: &[(&str, u32)]) -> Result<()> {
-        let core = self.names.all().map(|topic| (topic, 1));
-        self.topics.ensure(&[&core, further].concat()).await?;
-        tokio::try_join!(services::start(self), events::start(self))?;
-        presence::start(self).await
+    pub async fn join(&self, further: &[&String]) -> Result<()> {
+        let Self { presence, services, events, .. } = self;
+        let core =
+            [&presence.topic, &services.requests, &services.replies, &events.broadcasts, &events.events];
+        let topics = Vec::from_iter(core.iter().chain(further).map(|topic| (topic.as_str(), 1)));
+        self.transport.ensure_topics(&topics).await?;
+        tokio::try_join!(presence.listen(), services.start(), events.start())?;
+        presence.announce().await
     }
 
-    /// Runs a task that a shutdown waits for.
-    pub fn spawn_work(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.work.spawn_on(self.halted.clone().run_until_cancelled_owned(task), &self.runtime);
+    /// Joins as a node that manages and delivers webhooks.
+    #[cfg(feature = "webhooks")]
+    pub async fn join_with(&self, settings: webhooks::WebhookSettings) -> Result<()> {
+        let store = webhooks::Store::new(&self.transport, &self.presence, settings).await?;
+        self.join(&store.topics.needed_at_start()).await?;
+        webhooks::start(&store, &self.events.events).await?;
+        self.webhooks.get_or_init(|| store);
+        Ok(())
     }
 
-    /// Runs a task that a shutdown drops.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.spawn_to_end(self.halted.clone().run_until_cancelled_owned(task));
-    }
-
-    /// Runs a task that ends by itself once the node has halted.
-    pub fn spawn_to_end<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) {
-        self.background.spawn_on(task, &self.runtime);
-    }
-
-    /// Runs a task that a shutdown neither drops nor waits for.
-    pub fn spawn_detached(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.runtime.spawn(task);
-    }
-
-    pub fn check_open(&self) -> Result<()> {
-        if self.closing.is_cancelled() { Err(Error::shut_down()) } else { Ok(()) }
-    }
-
-    /// The last step before a message leaves.
-    pub fn clear(&self, stage: Stage, envelope: &mut Envelope) -> Result<()> {
-        if self.halted.is_cancelled() {
-            return Err(Error::shut_down());
+    pub fn health(&self) -> Health {
+        if self.transport.tasks.closing.is_cancelled() {
+            return Health(vec![Problem::ShutDown]);
         }
-        self.settings.interceptors.run(stage, envelope)?;
-        envelope.check_headers()
-    }
-
-    /// Stores a job, publication, broadcast or event, where operators can find it by its id.
-    pub async fn store(
-        &self,
-        topic: &str,
-        envelope: &Envelope,
-        amend: impl FnOnce(Message) -> Message,
-    ) -> Result<()> {
-        let message = amend(Message::new(topic, record::encode(envelope)).key(&envelope.id));
-        self.bulk.send(message).await.map(drop).map_err(Error::client)
+        let absence = Vec::from_iter(self.presence.problem(&self.presence.view()));
+        Health([absence, self.services.problems(), self.transport.problems()].concat())
     }
 
     pub async fn shutdown(&self) -> Result<()> {
-        self.closing.cancel();
+        self.transport.tasks.closing.cancel();
         // With no sender, the runtime has ended and taken every task with it.
         let mut ended = self.ended.clone();
         ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone()).unwrap_or(Ok(()))
     }
 
+    /// The consumers see `closing` for themselves, and keep to the same deadline.
     async fn leave(&self) -> Result<()> {
-        let timeout = self.settings.shutdown_timeout;
+        let Transport { settings, tasks, bulk, .. } = &*self.transport;
+        let deadline = Instant::now() + settings.shutdown_timeout;
+        self.events.listeners.close();
+        for tracker in [&tasks.handlers, &tasks.consumers, &tasks.background] {
+            tracker.close();
+        }
         let drained = async {
             // Requests keep coming until the others have heard, and are served.
-            presence::withdraw_all(self).await;
-            self.listeners.close();
-            self.work.close();
-            self.work.wait().await;
+            self.presence.withdraw_all().await;
+            tokio::join!(tasks.handlers.wait(), tasks.consumers.wait());
+            let _ = bulk.flush().await;
+            tasks.handlers.wait().await;
         };
-        let (drained, consumed) =
-            tokio::join!(tokio::time::timeout(timeout, drained), self.consumers.stop_all());
-        let dropped = if drained.is_ok() { 0 } else { self.work.len() };
+        let is_drained = timeout_at(deadline - settings.time_to_leave(), drained).await.is_ok();
+        let dropped = if is_drained { 0 } else { tasks.handlers.len() };
 
-        self.halted.cancel();
-        self.waiting.close();
-        self.listeners.close();
-        self.services.clear();
-        for tasks in [&self.work, &self.background] {
-            tasks.close();
-        }
-        // A handler that blocks its thread cannot be dropped.
-        let joined = async { tokio::join!(self.work.wait(), self.background.wait()) };
-        let _ = tokio::join!(
-            presence::say_goodbye(self),
-            tokio::time::timeout(self.settings.send_timeout, joined)
-        );
-        // Each send's failure has gone to its own caller.
-        let _ = tokio::join!(self.urgent.shutdown(), self.bulk.shutdown(), self.topics.close());
-        if dropped > 0 {
-            let text = format!("{dropped} handlers did not end within {timeout:?}, and were dropped");
-            return Err(Error::new(ErrorKind::Timeout, text));
-        }
-        consumed
+        tasks.halted.cancel();
+        self.services.close();
+        self.events.listeners.close();
+        let closed = async {
+            let _ =
+                timeout_at(Instant::now() + settings.time_to_leave() / 4, self.presence.say_goodbye()).await;
+            self.transport.close().await;
+        };
+        // A handler that blocks its thread cannot be dropped, and is left behind.
+        let ended = async {
+            tokio::join!(closed, tasks.handlers.wait(), tasks.consumers.wait(), tasks.background.wait())
+        };
+        let _ = timeout_at(deadline, ended).await;
+
+        let timeout = settings.shutdown_timeout;
+        let text = match (dropped, tasks.consumers.len()) {
+            (0, 0) => return tasks.consumers_result(),
+            (0, consumers) => {
+                format!("{consumers} consumers did not stop within {timeout:?}; their jobs may come again")
+            }
+            (dropped, _) => format!("{dropped} handlers did not end within {timeout:?}, and were dropped"),
+        };
+        Err(Error::new(ErrorKind::Timeout, text))
     }
 }

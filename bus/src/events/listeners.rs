@@ -9,14 +9,11 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::pattern::{self, Pattern, Variables};
-use crate::error::Result;
-use crate::node::Node;
-use crate::{Context, Envelope, Model, Stage};
+use super::Events;
+use crate::model::pattern::{self, Pattern, Variables};
+use crate::model::{Envelope, Error, ErrorKind, Model, Result, run_handler};
 
 const MAX_BACKLOG_BYTES: usize = 64 * 1024 * 1024;
-/// What an envelope weighs beside its body, headers and path, roughly.
-const ENVELOPE_BYTES: usize = 512;
 const REMEMBERED_IDS: usize = 65_536;
 
 /// Keeps a listener listening. Once it is dropped, no new call begins.
@@ -54,7 +51,7 @@ struct State {
     missed: AtomicU64,
 }
 
-pub(super) enum Interest {
+pub(crate) enum Interest {
     Broadcasts(&'static str),
     Events(Pattern),
     LocalEvents(Pattern),
@@ -102,71 +99,69 @@ impl Listeners {
     }
 }
 
-fn weight(envelope: &Envelope) -> usize {
-    envelope.json().len() + envelope.header_bytes() + envelope.target().len() + ENVELOPE_BYTES
-}
-
-/// `call` gets each message in turn, with the token that stops this listener.
-pub(super) fn add<Fut: Future<Output = Result<()>> + Send>(
-    node: &Arc<Node>,
-    interest: Interest,
-    call: impl Fn(Context, Variables, &CancellationToken) -> Fut + Send + Sync + 'static,
-) -> Result<Listener> {
-    let message_type = if let Interest::Broadcasts(name) = interest { name } else { super::EVENT };
-    let (state, (queue, mut queued)) = (Arc::new(State::default()), mpsc::unbounded_channel());
-    {
-        let mut entries = node.listeners.entries.lock();
-        node.check_open()?;
-        entries.push(Arc::new(Entry { interest, state: state.clone(), queue }));
-    }
-    let (listener, listening) = (Listener { state: state.clone(), is_detached: false }, node.clone());
-    node.spawn_work(async move {
-        while let Some(Some((envelope, variables))) = state.stop.run_until_cancelled(queued.recv()).await
-            && !state.stop.is_cancelled()
+impl Events {
+    /// `call` gets each message in turn, with the token that stops this listener.
+    pub fn listen<Fut: Future<Output = Result<()>> + Send>(
+        self: &Arc<Self>,
+        interest: Interest,
+        call: impl Fn(Arc<Envelope>, Variables, &CancellationToken) -> Fut + Send + Sync + 'static,
+    ) -> Result<Listener> {
+        let message_type = if let Interest::Broadcasts(name) = interest { name } else { super::EVENT };
+        let (state, (queue, mut queued)) = (Arc::new(State::default()), mpsc::unbounded_channel());
         {
-            state.backlog.fetch_sub(weight(&envelope), Ordering::Relaxed);
-            let run =
-                Context::new(&listening, envelope, 1).run(|context| call(context, variables, &state.stop));
-            let result = run.await.flatten();
-            listening.stats.handled(message_type, result.is_ok());
-            if let Err(error) = result {
-                tracing::warn!(target: "liftmq_bus", "a listener failed: {error}");
-            }
+            let mut entries = self.listeners.entries.lock();
+            self.transport.tasks.check_open()?;
+            entries.push(Arc::new(Entry { interest, state: state.clone(), queue }));
         }
-        listening.listeners.entries.lock().retain(|entry| !Arc::ptr_eq(&entry.state, &state));
-    });
-    Ok(listener)
-}
-
-/// Queues a broadcast or an event for each listener that wants it.
-pub(super) fn dispatch(node: &Node, mut envelope: Envelope) {
-    let is_own = envelope.origin().run == node.me.run;
-    let path = pattern::segments(envelope.target()).ok().filter(|_| envelope.model() == Model::Event);
-    let wanted = |entry: &Arc<Entry>| {
-        let variables = match &entry.interest {
-            Interest::Broadcasts(name) => {
-                (envelope.model() == Model::Broadcast && *name == envelope.message_type()).then(Vec::new)
+        let (listener, listening) = (Listener { state: state.clone(), is_detached: false }, self.clone());
+        self.transport.tasks.spawn_handler(async move {
+            while let Some(Some((envelope, variables))) = state.stop.run_until_cancelled(queued.recv()).await
+                && !state.stop.is_cancelled()
+            {
+                state.backlog.fetch_sub(envelope.weight(), Ordering::Relaxed);
+                let result =
+                    run_handler(&envelope, || call(envelope.clone(), variables, &state.stop)).await.flatten();
+                listening.transport.stats.handled(message_type, result.is_ok());
+                if let Err(error) = result {
+                    listening.transport.reporter.error(error.context("a listener failed"));
+                }
             }
-            Interest::LocalEvents(_) if !is_own => None,
-            Interest::Events(pattern) | Interest::LocalEvents(pattern) => pattern.capture(path.as_ref()?),
+            listening.listeners.entries.lock().retain(|entry| !Arc::ptr_eq(&entry.state, &state));
+        });
+        Ok(listener)
+    }
+
+    /// Queues a broadcast or an event for each listener that wants it.
+    pub(super) fn dispatch(&self, mut envelope: Envelope) {
+        let is_own = envelope.origin().run == self.transport.me.run;
+        let path = pattern::segments(envelope.target()).ok().filter(|_| envelope.model() == Model::Event);
+        let wanted = |entry: &Arc<Entry>| {
+            let variables = match &entry.interest {
+                Interest::Broadcasts(name) => {
+                    (envelope.model() == Model::Broadcast && *name == envelope.message_type()).then(Vec::new)
+                }
+                Interest::LocalEvents(_) if !is_own => None,
+                Interest::Events(pattern) | Interest::LocalEvents(pattern) => pattern.capture(path.as_ref()?),
+            };
+            Some((entry.clone(), variables?))
         };
-        Some((entry.clone(), variables?))
-    };
-    let matched: Vec<_> = node.listeners.entries.lock().iter().filter_map(wanted).collect();
-    if matched.is_empty() || !node.listeners.recent.lock().is_new(envelope.id()) {
-        return;
-    }
-    if let Err(error) = node.settings.interceptors.run(Stage::Delivery, &mut envelope) {
-        return tracing::warn!(target: "liftmq_bus", "{error}");
-    }
-    let (weight, envelope) = (weight(&envelope), Arc::new(envelope));
-    for (entry, variables) in matched {
-        let state = &entry.state;
-        if state.backlog.load(Ordering::Relaxed) + weight <= MAX_BACKLOG_BYTES {
-            state.backlog.fetch_add(weight, Ordering::Relaxed);
-            let _ = entry.queue.send((envelope.clone(), variables));
-        } else if (state.missed.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two() {
-            tracing::error!(target: "liftmq_bus", "a listener is 64 MiB behind, and misses {envelope:?}");
+        let matched: Vec<_> = self.listeners.entries.lock().iter().filter_map(wanted).collect();
+        if matched.is_empty() || !self.listeners.recent.lock().is_new(envelope.id()) {
+            return;
+        }
+        if let Err(error) = self.transport.admit(&mut envelope) {
+            return self.transport.reporter.error(error);
+        }
+        let (weight, envelope) = (envelope.weight(), Arc::new(envelope));
+        for (entry, variables) in matched {
+            let state = &entry.state;
+            if state.backlog.load(Ordering::Relaxed) + weight <= MAX_BACKLOG_BYTES {
+                state.backlog.fetch_add(weight, Ordering::Relaxed);
+                let _ = entry.queue.send((envelope.clone(), variables));
+            } else if (state.missed.fetch_add(1, Ordering::Relaxed) + 1).is_power_of_two() {
+                let text = format!("a listener is 64 MiB behind, and misses {envelope:?}");
+                self.transport.reporter.error(Error::new(ErrorKind::Full, text));
+            }
         }
     }
 }

@@ -3,230 +3,251 @@
 //! Each heartbeat goes to every broker, so that one silent broker kills nobody. A node learns of
 //! itself the way it learns of others, so one that is cut off stops owning ids when they say it does.
 
+mod membership;
 mod ring;
-mod roster;
+mod skew;
 
-use std::collections::{BTreeSet, HashMap};
-use std::ops::RangeInclusive;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use futures_util::future::join_all;
-use liftmq::{Delivery, Pulled, Queue, StartFrom};
+use liftmq::{Queue, Received, StartFrom};
+pub use membership::NodeInfo;
+pub(crate) use membership::View;
+use membership::{Beat, Membership};
 use parking_lot::Mutex;
-pub use roster::NodeInfo;
-pub(crate) use roster::View;
-use roster::{Beat, Roster};
-use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use skew::Skew;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::node::Node;
-use crate::record::{self, Version};
-use crate::{clock, reader};
+use crate::model::record::{self, Version};
+use crate::model::{Error, ErrorKind, NodeEvent, Problem, Result, clock};
+use crate::transport::{STRAGGLER_WAIT, Transport, Watched, reader};
 
-pub(crate) const LEASES: RangeInclusive<Duration> = Duration::from_millis(200)..=Duration::from_secs(300);
 const BEATS_PER_LEASE: u32 = 4;
 /// Longer than the gap between any node's heartbeats.
 const LOOK_BACK: Duration = Duration::from_secs(90);
 /// The least time between heartbeats, however many callers ask for one.
 const MIN_GAP: Duration = Duration::from_millis(10);
-/// How long the other brokers are waited for once one has shown a heartbeat.
-const STRAGGLER_WAIT: Duration = Duration::from_millis(500);
 /// The lease of a last heartbeat: time for replies that are still on their way to be read.
 const GOODBYE_LEASE: Duration = Duration::from_millis(250);
-const GOODBYE_WAIT: Duration = Duration::from_secs(2);
+/// How long a shutdown waits to know that its services have been withdrawn.
+const WITHDRAWAL_WAIT: Duration = Duration::from_secs(2);
+const REMEMBERED_SENDS: usize = 64;
 
 pub(crate) struct Presence {
-    started_at: SystemTime,
-    roster: Mutex<Roster>,
-    view: watch::Sender<Arc<View>>,
-    offered: Mutex<BTreeSet<String>>,
-    /// That of the last heartbeat made. It changes only under the lock of `offered`.
-    sequence: AtomicU64,
+    transport: Arc<Transport>,
+    pub topic: String,
+    started_at: u64,
+    membership: Mutex<Membership>,
+    view: Watched<Arc<View>>,
+    own: Mutex<Own>,
     /// For each queue that heartbeats go to, the last of this node's own that came back from it.
-    echoes: watch::Sender<HashMap<Queue, u64>>,
+    echoes: Watched<BTreeMap<Queue, u64>>,
     beat_now: Notify,
     expiry_moved: Notify,
 }
 
-impl Default for Presence {
-    fn default() -> Self {
-        Self {
-            started_at: SystemTime::now(),
-            roster: Mutex::default(),
-            view: watch::Sender::default(),
-            offered: Mutex::default(),
-            sequence: AtomicU64::new(0),
-            echoes: watch::Sender::default(),
-            beat_now: Notify::new(),
-            expiry_moved: Notify::new(),
-        }
-    }
+/// What this node says of itself.
+#[derive(Default)]
+struct Own {
+    offered: BTreeSet<String>,
+    /// That of the last heartbeat made.
+    sequence: u64,
+    /// When the latest heartbeats were made, the last one first.
+    sent_at: VecDeque<u64>,
 }
 
 impl Presence {
-    pub fn view(&self) -> Arc<View> {
-        self.view.borrow().clone()
+    pub fn new(transport: &Arc<Transport>) -> Arc<Self> {
+        let (membership, view, own, echoes, beat_now, expiry_moved) = Default::default();
+        let (topic, started_at, transport) =
+            (transport.settings.name_of("presence"), clock::now(), transport.clone());
+        Arc::new(Self { transport, topic, started_at, membership, view, own, echoes, beat_now, expiry_moved })
     }
 
-    pub fn changes(&self) -> watch::Receiver<Arc<View>> {
-        self.view.subscribe()
+    /// Starts hearing the others. They hear of this node only after [`announce`](Self::announce).
+    pub async fn listen(self: &Arc<Self>) -> Result<()> {
+        let (presence, mut skews) = (self.clone(), BTreeMap::new());
+        let from = StartFrom::Time(clock::time(self.started_at) - LOOK_BACK);
+        let hear = move |message: &Received| {
+            presence.hear(message, skews.entry(message.queue().clone()).or_default())
+        };
+        reader::start(&self.transport, &self.topic, "*", from, hear).await?;
+        self.transport.tasks.spawn(self.clone().watch_leases());
+        Ok(())
+    }
+
+    pub async fn announce(self: &Arc<Self>) -> Result<()> {
+        self.transport.tasks.spawn(self.clone().keep_beating());
+        self.catch_up().await
+    }
+
+    pub fn view(&self) -> Arc<View> {
+        self.view.read().clone()
+    }
+
+    /// Waits until the view is another than `seen`, and returns it.
+    pub async fn view_after(&self, seen: &Arc<View>) -> Arc<View> {
+        self.view.wait_for(|view| !Arc::ptr_eq(view, seen)).await;
+        self.view()
     }
 
     pub fn set_offered(&self, service: &str, is_offered: bool) {
-        let mut offered = self.offered.lock();
+        let offered = &mut self.own.lock().offered;
         _ = if is_offered { offered.insert(service.to_owned()) } else { offered.remove(service) };
         self.beat_now.notify_one();
     }
-}
 
-pub(crate) async fn start(node: &Arc<Node>) -> Result<()> {
-    let from = StartFrom::Time(node.presence.started_at - LOOK_BACK);
-    reader::start(node, &node.names.presence, "*", from, hear).await?;
-    node.spawn(keep_beating(node.clone()));
-    node.spawn(watch_leases(node.clone()));
-    catch_up(node).await
-}
-
-/// Sends a heartbeat and waits for it to come back. This node has then heard whatever the others had
-/// announced before, and what it offers is there for them to hear.
-pub(crate) async fn catch_up(node: &Node) -> Result<()> {
-    let presence = &node.presence;
-    let last = presence.sequence.load(Ordering::SeqCst);
-    let mut echoes = presence.echoes.subscribe();
-    presence.beat_now.notify_one();
-    let limit = node.settings.send_timeout;
-    let any = async { drop(echoes.wait_for(|echoes| echoes.values().any(|echo| *echo > last)).await) };
-    match node.halted.run_until_cancelled(timeout(limit, any)).await {
-        None => return Err(Error::shut_down()),
-        Some(Err(_)) => {
-            return Err(cut_off(node).context(format_args!("no heartbeat came back in {limit:?}")));
+    /// Sends a heartbeat and waits for it to come back. This node has then heard whatever the others had
+    /// announced before, and what it offers is there for them to hear.
+    pub async fn catch_up(&self) -> Result<()> {
+        let (last, limit) = (self.own.lock().sequence, self.transport.settings.send_timeout);
+        self.beat_now.notify_one();
+        let any = self.echoes.wait_for(|echoes| echoes.values().any(|echo| *echo > last));
+        let echoed = self.transport.tasks.halted.run_until_cancelled(timeout(limit, any)).await;
+        if echoed.ok_or_else(Error::shut_down)?.is_err() {
+            return Err(self.cut_off().context(format_args!("no heartbeat came back in {limit:?}")));
         }
-        Some(Ok(())) => {}
+        let all = self.echoes.wait_for(|echoes| echoes.values().all(|echo| *echo > last));
+        let _ = timeout(STRAGGLER_WAIT, all).await;
+        Ok(())
     }
-    let _ = timeout(STRAGGLER_WAIT, echoes.wait_for(|echoes| echoes.values().all(|echo| *echo > last))).await;
-    Ok(())
-}
 
-/// Whether this node has missed enough of its own heartbeats to doubt what it knows of the others.
-pub(crate) fn is_cut_off(node: &Node) -> bool {
-    node.presence.roster.lock().time_left(&node.me.run, Instant::now()) < node.settings.lease / 3
-}
-
-pub(crate) fn cut_off(node: &Node) -> Error {
-    let topic = &node.names.presence;
-    Error::new(ErrorKind::Transport, format!("this node cannot write and read topic {topic} on any broker"))
-}
-
-pub(crate) async fn withdraw_all(node: &Node) {
-    let had_services = !std::mem::take(&mut *node.presence.offered.lock()).is_empty();
-    if had_services {
-        let _ = timeout(GOODBYE_WAIT, catch_up(node)).await;
+    /// Whether this node has missed enough of its own heartbeats to doubt what it knows of the others.
+    pub fn is_cut_off(&self) -> bool {
+        let Transport { me, settings, .. } = &*self.transport;
+        self.membership.lock().time_left(&me.run, Instant::now()) < settings.lease / 3
     }
-}
 
-pub(crate) async fn say_goodbye(node: &Node) {
-    if node.presence.sequence.load(Ordering::SeqCst) > 0 {
-        let said = async { join_all(send_beat(node, GOODBYE_WAIT).await).await };
-        let _ = timeout(GOODBYE_WAIT, said).await;
+    pub fn cut_off(&self) -> Error {
+        let text = format!("this node cannot write and read topic {} on any broker", self.topic);
+        Error::new(ErrorKind::Transport, text)
     }
-}
 
-async fn keep_beating(node: Arc<Node>) {
-    let lease = node.settings.lease;
-    loop {
-        let next = Instant::now() + lease / BEATS_PER_LEASE;
-        // One that fails is made up for by the next.
-        drop(send_beat(&node, lease).await);
-        sleep(MIN_GAP).await;
-        let _ = tokio::time::timeout_at(next, node.presence.beat_now.notified()).await;
+    /// Why this node does not count as live in `view`, if it does not.
+    pub fn problem(&self, view: &View) -> Option<Problem> {
+        let me = &self.transport.me;
+        let cause = if view.named(&me.node).is_some() { Problem::Replaced } else { Problem::CutOff };
+        (!view.is_live(me)).then_some(cause)
     }
-}
 
-/// Once the node has halted, any heartbeat is a last one.
-async fn send_beat(node: &Node, limit: Duration) -> Vec<Delivery> {
-    let (presence, topic) = (&node.presence, &node.names.presence);
-    let mut queues = node.urgent.queues(topic).await.unwrap_or_default();
-    queues.dedup_by(|queue, earlier| queue.broker() == earlier.broker());
-    let any_is_healthy = queues.iter().any(Queue::is_healthy);
-    presence.echoes.send_modify(|echoes| {
-        let awaited = queues.iter().filter(|queue| queue.is_healthy() || !any_is_healthy);
-        *echoes = awaited.map(|queue| (queue.clone(), echoes.get(queue).copied().unwrap_or(0))).collect();
-    });
-    let beat = {
-        let offered = presence.offered.lock();
-        record::encode(&Beat {
-            v: Version,
-            from: node.me.clone(),
-            started_at: clock::millis(presence.started_at.duration_since(clock::time(0)).unwrap_or_default()),
-            sequence: presence.sequence.fetch_add(1, Ordering::SeqCst) + 1,
-            lease_ms: clock::millis(if node.halted.is_cancelled() {
-                GOODBYE_LEASE
-            } else {
-                node.settings.lease
-            }),
-            services: if node.closing.is_cancelled() { BTreeSet::new() } else { offered.clone() },
-        })
-    };
-    let message = |queue| liftmq::Message::new(topic, beat.clone()).queue(queue).timeout(limit);
-    queues.into_iter().filter_map(|queue| node.urgent.try_send(message(queue)).ok()).collect()
-}
-
-fn hear(node: &Arc<Node>, message: Pulled) {
-    let presence = &node.presence;
-    match record::decode::<Beat>("a heartbeat", message.body()) {
-        Ok(beat) => {
-            let own_sequence = (beat.from.run == node.me.run).then_some(beat.sequence);
-            // Wall clocks matter only for the heartbeats from before this node's first.
-            let has_echoed =
-                own_sequence.is_some() || presence.echoes.borrow().get(message.queue()) > Some(&0);
-            let is_history = !has_echoed && message.stored_at() < presence.started_at;
-            let age = message.stored_at().elapsed().ok().filter(|_| is_history).unwrap_or_default();
-            let is_brief = beat.lease_ms <= clock::millis(GOODBYE_LEASE);
-            if update(node, |roster| roster.hear(beat, age, Instant::now())) || is_brief {
-                presence.expiry_moved.notify_one();
-            }
-            if let Some(sequence) = own_sequence {
-                presence.echoes.send_modify(|echoes| {
-                    let echo = echoes.entry(message.queue().clone()).or_default();
-                    *echo = sequence.max(*echo);
-                });
-            }
-        }
-        Err(error) => tracing::warn!(target: "liftmq_bus", "{error}"),
-    }
-    message.ack();
-}
-
-async fn watch_leases(node: Arc<Node>) {
-    loop {
-        update(&node, |roster| roster.expire(Instant::now()));
-        let next = node.presence.roster.lock().next_expiry();
-        tokio::select! {
-            () = sleep_until(next.unwrap_or_else(|| Instant::now() + node.settings.lease)) => {}
-            () = node.presence.expiry_moved.notified() => {}
+    pub async fn withdraw_all(&self) {
+        let had_services = !std::mem::take(&mut self.own.lock().offered).is_empty();
+        if had_services {
+            let _ = timeout(WITHDRAWAL_WAIT, self.catch_up()).await;
         }
     }
-}
 
-/// Applies `change`, which says whether it has altered the view, and returns that.
-fn update(node: &Node, change: impl FnOnce(&mut Roster) -> bool) -> bool {
-    let mut roster = node.presence.roster.lock();
-    if !change(&mut roster) {
-        return false;
+    /// Hands the last heartbeat to the producer, whose shutdown then waits for it.
+    pub async fn say_goodbye(&self) {
+        if self.own.lock().sequence > 0 {
+            self.send_beat(self.transport.settings.time_to_leave()).await;
+        }
     }
-    let view = Arc::new(roster.view());
-    let before = node.presence.view.send_replace(view.clone());
-    drop(roster);
-    if before.is_live(&node.me) && !view.is_live(&node.me) {
-        let cause = match view.named(&node.me.node) {
-            Some(_) => "a later node has taken its name",
-            None => "its heartbeats do not come back from the brokers",
+
+    async fn keep_beating(self: Arc<Self>) {
+        let lease = self.transport.settings.lease;
+        loop {
+            let next = Instant::now() + lease / BEATS_PER_LEASE;
+            // One that fails is made up for by the next.
+            self.send_beat(lease).await;
+            sleep(MIN_GAP).await;
+            let _ = timeout_at(next, self.beat_now.notified()).await;
+        }
+    }
+
+    /// Once the node has halted, any heartbeat is a last one.
+    async fn send_beat(&self, limit: Duration) {
+        let Transport { urgent, tasks, settings, me, .. } = &*self.transport;
+        let mut queues = urgent.queues(&self.topic).await.unwrap_or_default();
+        queues.dedup_by(|queue, earlier| queue.broker() == earlier.broker());
+        let any_is_healthy = queues.iter().any(Queue::is_healthy);
+        self.echoes.modify(|echoes| {
+            let awaited = queues.iter().filter(|queue| queue.is_healthy() || !any_is_healthy);
+            *echoes = awaited.map(|queue| (queue.clone(), echoes.get(queue).copied().unwrap_or(0))).collect();
+        });
+        let beat = {
+            let mut own = self.own.lock();
+            own.sequence += 1;
+            own.sent_at.push_front(clock::now());
+            own.sent_at.truncate(REMEMBERED_SENDS);
+            record::encode(&Beat {
+                v: Version,
+                from: me.clone(),
+                started_at: self.started_at,
+                sequence: own.sequence,
+                lease_ms: clock::millis(if tasks.halted.is_cancelled() {
+                    GOODBYE_LEASE
+                } else {
+                    settings.lease
+                }),
+                services: if tasks.closing.is_cancelled() { BTreeSet::new() } else { own.offered.clone() },
+            })
         };
-        tracing::warn!(target: "liftmq_bus", "node {} is off the bus: {cause}", node.me.node);
+        for queue in queues {
+            let _ =
+                urgent.try_send(liftmq::Message::new(&self.topic, beat.clone()).queue(queue).timeout(limit));
+        }
     }
-    crate::services::fail_calls_to_the_gone(node, &view);
-    true
+
+    fn hear(&self, message: &Received, skew: &mut Skew) {
+        let beat = match record::decode::<Beat>("a heartbeat", message.body()) {
+            Ok(beat) => beat,
+            Err(error) => return self.transport.reporter.error(error),
+        };
+        let own_sequence = (beat.from.run == self.transport.me.run).then_some(beat.sequence);
+        let sent_at = own_sequence.and_then(|sequence| {
+            let own = self.own.lock();
+            own.sent_at.get(own.sequence.checked_sub(sequence)? as usize).copied()
+        });
+        let age = skew.age(sent_at, clock::epoch_millis(message.stored_at()), clock::now());
+        // A goodbye's lease is meant for replies, which are read as late as it is.
+        let is_goodbye = beat.lease_ms <= clock::millis(GOODBYE_LEASE);
+        let age = if is_goodbye { age.saturating_sub(STRAGGLER_WAIT) } else { age };
+        self.update(|membership| membership.hear(beat, age, Instant::now()));
+        self.expiry_moved.notify_one();
+        if let Some(sequence) = own_sequence {
+            self.echoes.modify(|echoes| {
+                let echo = echoes.entry(message.queue().clone()).or_default();
+                *echo = sequence.max(*echo);
+            });
+        }
+    }
+
+    async fn watch_leases(self: Arc<Self>) {
+        loop {
+            self.update(|membership| membership.expire(Instant::now()));
+            let next = self.membership.lock().next_expiry();
+            tokio::select! {
+                biased;
+                () = self.expiry_moved.notified() => {}
+                () = sleep_until(next.unwrap_or_else(|| Instant::now() + self.transport.settings.lease)) => {}
+            }
+        }
+    }
+
+    /// Applies `change`, which says whether it has altered the view.
+    fn update(&self, change: impl FnOnce(&mut Membership) -> bool) {
+        let mut membership = self.membership.lock();
+        if !change(&mut membership) {
+            return;
+        }
+        let view = Arc::new(membership.view());
+        let before = self.view.modify(|current| std::mem::replace(current, view.clone()));
+        drop(membership);
+
+        let Transport { reporter, me, .. } = &*self.transport;
+        for node in before.origins().filter(|node| !view.is_live(node)) {
+            reporter.report(match self.problem(&view).filter(|_| node == me) {
+                Some(cause) => NodeEvent::OffTheBus { cause },
+                None => NodeEvent::NodeLeft { node: node.clone() },
+            });
+        }
+        for node in view.origins().filter(|node| !before.is_live(node)) {
+            // It may have put the bus's topics on a broker that this node does not read yet.
+            self.transport.routes_may_have_changed();
+            reporter.report(NodeEvent::NodeJoined { node: node.clone() });
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! A consistent-hash ring. Every node must build the same one, so its hash is part of the wire format.
 
-use crate::names::stable_hash as hash;
+use crate::model::names::stable_hash as hash;
 
 const POINTS_PER_NODE: u32 = 256;
 

@@ -1,8 +1,9 @@
 use std::time::Duration;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::node::Node;
-use crate::{Origin, names, presence};
+use smol_str::SmolStr;
+
+use super::Services;
+use crate::model::{Error, ErrorKind, Origin, Result, names};
 
 /// A service, and which of the nodes that offer it. A service's name converts to [`Address::any`].
 ///
@@ -12,7 +13,7 @@ use crate::{Origin, names, presence};
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Address {
-    pub(super) service: String,
+    pub(super) service: SmolStr,
     which: Which,
     pub(super) timeout: Option<Duration>,
 }
@@ -27,10 +28,10 @@ enum Which {
 
 impl Address {
     fn new(service: impl Into<String>, which: Which) -> Self {
-        Self { service: service.into(), which, timeout: None }
+        Self { service: service.into().into(), which, timeout: None }
     }
 
-    /// A live node that offers the service, chosen at random.
+    /// A live node that offers the service, chosen at random from those where it is not busy.
     pub fn any(service: impl Into<String>) -> Self {
         Self::new(service, Which::Any)
     }
@@ -60,29 +61,39 @@ impl Address {
     pub(super) fn check(&self) -> Result<()> {
         names::check("service name", &self.service)
     }
+}
 
+impl Services {
     /// Before saying that there is no such thing, makes sure that it has not just been announced.
-    pub(super) async fn resolve(&self, node: &Node) -> Result<Origin> {
-        match self.pick(node) {
-            Err(error) if self.which == Which::Local => Err(error),
-            Err(_) => presence::catch_up(node).await.and_then(|()| self.pick(node)),
+    pub(super) async fn resolve(&self, to: &Address) -> Result<Origin> {
+        match self.pick(to) {
+            Err(error) if to.which == Which::Local => Err(error),
+            Err(_) => Box::pin(self.presence.catch_up()).await.and_then(|()| self.pick(to)),
             found => found,
         }
     }
 
-    fn pick(&self, node: &Node) -> Result<Origin> {
-        let (view, service) = (node.presence.view(), &self.service);
+    /// Whether the address allows a node where the service is not known to be busy.
+    pub(super) fn has_choice_with_room(&self, to: &Address) -> bool {
+        self.pick(to).is_ok_and(|node| !self.busy.has(&node, &to.service))
+    }
+
+    fn pick(&self, Address { service, which, .. }: &Address) -> Result<Origin> {
+        let view = self.presence.view();
         let lacking = |who: &str| Error::new(ErrorKind::NoSuchService, format!("{who} service {service}"));
-        let peer = match &self.which {
-            Which::Local if node.services.get(service).is_some() => return Ok(node.me.clone()),
+        let peer = match which {
+            Which::Local if self.registry.get(service).is_some() => return Ok(self.transport.me.clone()),
             Which::Local => return Err(lacking("this node does not offer")),
-            Which::Any => view.any(service),
+            Which::Any => {
+                let mut peers = view.offering(service);
+                peers.clone().find(|peer| !self.busy.has(&peer.origin, service)).or_else(|| peers.next())
+            }
             Which::Owner(id) => view.owner(service, id),
             Which::Named(name) => match view.named(name) {
                 None => {
                     return Err(Error::new(ErrorKind::NoSuchNode, format!("no live node is named {name}")));
                 }
-                Some(peer) if peer.services.contains(service) => Some(peer),
+                Some(peer) if peer.services.contains(service.as_str()) => Some(peer),
                 Some(_) => return Err(lacking(&format!("node {name} does not offer"))),
             },
         };
@@ -92,7 +103,7 @@ impl Address {
 
 impl From<&str> for Address {
     fn from(service: &str) -> Self {
-        Self::any(service)
+        Self { service: service.into(), which: Which::Any, timeout: None }
     }
 }
 

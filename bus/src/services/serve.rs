@@ -6,68 +6,102 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::FusedFuture;
-use liftmq::Pulled;
+use liftmq::{Delivery, Received};
 use serde_json::value::RawValue;
 use tokio::sync::oneshot;
 
-use super::service::Outcome;
-use super::{Address, addressed, waiting};
-use crate::error::{Error, ErrorKind, Result};
-use crate::node::Node;
-use crate::{Context, Envelope, Origin, Stage, clock, record};
+use super::call::SEND_WATCH;
+use super::registry::{Admission, Outcome, Registered};
+use super::{Address, BUSY_WHEN_STORED, Services, addressed};
+use crate::model::{Envelope, Error, ErrorKind, NodeEvent, Origin, Result, clock, record, run_handler};
+use crate::transport::{Stage, delay};
 
 const MAX_HOPS: u8 = 8;
+/// The longest that a send to a busy service waits on the broker before its next try.
+const LONGEST_PUT_OFF: Duration = Duration::from_secs(5);
 
-pub(super) fn take(node: &Arc<Node>, message: Pulled) {
-    let push = message.expects_reply().then(|| liftmq::Message::reply_to(&message, ""));
-    match Envelope::parse(message.body()) {
-        Ok(request) => accept(node, request, push, Some(message)),
-        Err(error) => {
-            tracing::warn!(target: "liftmq_bus", "dropped a request: {error}");
-            message.ack();
+impl Services {
+    pub(super) fn take_request(self: &Arc<Self>, message: &Received) {
+        let can_push = message.expects_reply() && self.transport.can_push_replies();
+        match Envelope::parse(message.body()) {
+            Ok(request) => self.accept(request, can_push.then(|| liftmq::Message::reply_to(message, ""))),
+            Err(error) => self.transport.reporter.error(error.context("dropped a request")),
         }
     }
-}
 
-/// Gets a request to a node, without the broker's way back for the reply.
-pub(super) async fn pass_to(node: &Arc<Node>, holder: &Origin, request: &Envelope) -> Result<()> {
-    if holder.run == node.me.run {
-        accept(node, request.clone(), None, None);
-        return Ok(());
+    /// Gets a request to a node, without the broker's way back for the reply.
+    pub(super) async fn pass_to(self: &Arc<Self>, holder: &Origin, request: &Envelope) -> Result<()> {
+        if holder.run == self.transport.me.run {
+            self.accept(request.clone(), None);
+            return Ok(());
+        }
+        let message = addressed(&self.requests, holder, request);
+        self.transport.urgent.send(message).await.map(drop).map_err(Error::client)
     }
-    node.urgent.send(addressed(&node.names.requests, holder, request)).await.map(drop).map_err(Error::client)
-}
 
-fn accept(node: &Arc<Node>, mut request: Envelope, push: Option<liftmq::Message>, pulled: Option<Pulled>) {
-    let (serving, unread) = (node.clone(), Unread(pulled));
-    node.spawn_work(async move {
-        let passed = serving.settings.interceptors.run(Stage::Delivery, &mut request);
-        let mut call = Call { node: serving, request: Arc::new(request), push };
-        if let Err(error) = async {
-            passed?;
-            call.handle(unread).await
-        }
-        .await
-        {
-            call.answer(Err(error)).await;
-        }
-    });
-}
+    fn accept(self: &Arc<Self>, mut request: Envelope, push: Option<liftmq::Message>) {
+        let admission = match self.registry.get(request.target()).map(|it| it.admit(&request).ok_or(it)) {
+            Some(Err(busy)) => return self.turn_away(&busy, request, push),
+            admitted => admitted.and_then(Result::ok),
+        };
+        let services = self.clone();
+        self.transport.tasks.spawn_handler(async move {
+            let passed = services.transport.admit(&mut request);
+            let mut call = Call { services, request: Arc::new(request), push };
+            let handled = match passed {
+                Ok(()) => call.handle(admission).await,
+                stopped => stopped,
+            };
+            if let Err(error) = handled {
+                Box::pin(call.answer(Err(error))).await;
+            }
+        });
+    }
 
-/// Counts against the reader's byte budget until it is dropped, which bounds the requests that wait
-/// for a handler: the rest stay on the broker.
-struct Unread(Option<Pulled>);
-
-impl Drop for Unread {
-    fn drop(&mut self) {
-        if let Some(message) = self.0.take() {
-            message.ack();
+    fn turn_away(
+        self: &Arc<Self>,
+        service: &Registered,
+        mut request: Envelope,
+        push: Option<liftmq::Message>,
+    ) {
+        let (transport, name) = (&self.transport, request.target());
+        if service.is_due_for_report() {
+            transport.reporter.report(NodeEvent::ServiceBusy { service: name.to_owned() });
         }
+        let text = format!(
+            "service {name} on node {} is busy: its {} handlers are running, and its backlog of {} bytes is full",
+            transport.me.node, service.limits.concurrency, service.limits.max_backlog_bytes
+        );
+        let put_off = self.put_off(&request);
+        // The refusal may have to wait for a broker, and must not keep the body meanwhile.
+        request.body = RawValue::NULL.to_owned();
+        let mut call = Call { services: self.clone(), request: Arc::new(request), push };
+        transport.tasks.spawn_handler(async move {
+            if let Some(stored) = put_off
+                && stored.await.is_ok()
+            {
+                return;
+            }
+            call.answer(Err(Error::new(ErrorKind::Busy, text))).await;
+        });
+    }
+
+    /// Has a send come again after a while. Its sender has been told that it is stored, and may be gone.
+    fn put_off(&self, request: &Envelope) -> Option<Delivery> {
+        let (transport, now) = (&self.transport, clock::now());
+        let expires_at =
+            request.expires_at.unwrap_or(request.sent_at.saturating_add(clock::millis(SEND_WATCH)));
+        if !request.one_way || request.origin().run == transport.me.run || now >= expires_at {
+            return None;
+        }
+        let wait = (Duration::from_millis(now.saturating_sub(request.sent_at)) / 10).min(LONGEST_PUT_OFF);
+        let again = addressed(&self.requests, &transport.me, request).delay_level(delay::level_for(wait));
+        transport.bulk.try_send(again).ok()
     }
 }
 
 struct Call {
-    node: Arc<Node>,
+    services: Arc<Services>,
     request: Arc<Envelope>,
     /// The broker's way back to the caller, which can be used once.
     push: Option<liftmq::Message>,
@@ -75,12 +109,13 @@ struct Call {
 
 impl Call {
     /// An error means that the handler was not run, and that the caller has yet to be told.
-    async fn handle(&mut self, unread: Unread) -> Result<()> {
-        let (node, request) = (self.node.clone(), self.request.clone());
-        let (me, name) = (&node.me.node, request.target());
-        let service = node.services.get(name).ok_or_else(|| {
+    async fn handle(&mut self, admission: Option<Admission>) -> Result<()> {
+        let (transport, request) = (self.services.transport.clone(), self.request.clone());
+        let (me, name) = (&transport.me.node, request.target());
+        let admission = admission.ok_or_else(|| {
             Error::new(ErrorKind::NoSuchService, format!("node {me} does not offer service {name}"))
         })?;
+        let service = admission.service.clone();
         let (message_type, handler) =
             service.handlers.get_key_value(request.message_type()).ok_or_else(|| {
                 let text =
@@ -89,12 +124,11 @@ impl Call {
             })?;
         let slot = tokio::select! {
             biased;
-            slot = service.slots.acquire() => slot.ok(),
+            slot = admission.slot() => Some(slot),
             () = expiry(&request) => None,
         };
-        drop(unread);
-        if slot.is_none() || time_left(&request).is_some_and(|left| left.is_zero()) {
-            node.stats.count(message_type, |stats| stats.expired += 1);
+        if slot.is_none() || request.expires_at.is_some_and(|at| at <= clock::now()) {
+            transport.stats.count(message_type, |stats| stats.expired += 1);
             // A caller that is still there to read this has a clock behind ours.
             return Err(Error::new(
                 ErrorKind::Timeout,
@@ -103,26 +137,25 @@ impl Call {
         }
 
         let (decide, decided) = oneshot::channel();
-        let run = Context::new(&node, request.clone(), 1).run(|context| handler(context, decide));
+        let run = run_handler(&request, || handler(request.clone(), decide));
         let mut run = pin!(run.inspect(|_| drop(slot)).fuse());
         let outcome = outcome(run.as_mut(), decided, &request).await;
-        node.stats.handled(message_type, !matches!(outcome, Outcome::Answer(Err(_))));
+        transport.stats.handled(message_type, !matches!(outcome, Outcome::Answer(Err(_))));
         let concluded = async {
-            match outcome {
-                Outcome::Answer(answer) => self.answer(answer).await,
-                Outcome::Forward(to) => {
-                    if let Err(error) = self.forward(to).await {
-                        let error = error.context(format_args!("node {me} cannot forward the request"));
-                        self.answer(Err(error)).await;
-                    }
-                }
-            }
+            let answer = match outcome {
+                Outcome::Answer(answer) => answer,
+                Outcome::Forward(to) => match Box::pin(self.forward(to)).await {
+                    Ok(()) => return,
+                    Err(error) => Err(error.context(format_args!("node {me} cannot forward the request"))),
+                },
+            };
+            self.answer(answer).await;
         };
         let rest = async {
             if !run.is_terminated()
                 && let Err(error) = run.await
             {
-                tracing::warn!(target: "liftmq_bus", "after its reply, {error}");
+                transport.reporter.error(error.context("after its reply"));
             }
         };
         tokio::join!(concluded, rest);
@@ -139,46 +172,53 @@ impl Call {
         let mut request = Envelope::clone(&self.request);
         (request.to, request.hops) = (Some(to.service.clone()), request.hops + 1);
         self.request = Arc::new(request.clone());
-        self.node.clear(Stage::Send, &mut request)?;
-        let holder = to.resolve(&self.node).await?;
-        pass_to(&self.node, &holder, &request).await?;
-        let mut notice = request.reply(&self.node.me);
-        notice.forwarded_to = Some(holder);
+        self.services.transport.clear(Stage::Send, &mut request)?;
+        let holder = self.services.resolve(&to).await?;
+        self.services.pass_to(&holder, &request).await?;
+        let mut notice = request.reply(&self.services.transport.me, Ok(RawValue::NULL.to_owned()));
+        notice.forwarded_to = Some(Box::new(holder));
         self.send_back(notice).await;
         Ok(())
     }
 
-    async fn answer(&mut self, answer: Result<Box<RawValue>>) {
-        let (node, request) = (&self.node, &self.request);
-        let mut reply = request.reply(&node.me);
-        match answer {
-            // A sender is told only that its message was handled.
-            Ok(_) if request.one_way => {}
-            Ok(body) => reply.body = body,
-            Err(error) => reply.error = Some(error),
-        }
+    fn answer(&mut self, answer: Result<Box<RawValue>>) -> impl Future<Output = ()> {
+        let (transport, request) = (&self.services.transport, &self.request);
+        // A sender is told only that its message was handled.
+        let answer = answer.map(|body| if request.one_way { RawValue::NULL.to_owned() } else { body });
+        let mut reply = request.reply(&transport.me, answer);
         if !request.one_way
-            && let Err(error) = node.clear(Stage::Reply, &mut reply)
+            && let Err(error) = transport.clear(Stage::Reply, &mut reply)
         {
-            reply = request.reply(&node.me);
-            reply.error = Some(error);
+            reply = request.reply(&transport.me, Err(error));
         }
-        self.send_back(reply).await;
+        self.send_back(reply)
     }
 
-    async fn send_back(&mut self, reply: Envelope) {
-        let (node, caller) = (&self.node, self.request.origin());
-        if caller.run == node.me.run {
-            return waiting::settle(node, reply);
-        }
-        if let Some(mut push) = self.push.take().filter(|_| !node.presence.view().is_gone(caller)) {
-            push.set_body(record::encode(&reply));
-            if node.urgent.send(push).await.is_ok() {
-                return;
+    fn send_back(&mut self, mut reply: Envelope) -> impl Future<Output = ()> {
+        let (services, caller) = (&*self.services, self.request.origin());
+        let stored = if caller.run == services.transport.me.run {
+            services.waiting.settle(reply);
+            None
+        } else {
+            reply.error.iter_mut().for_each(|error| error.recast(ErrorKind::Busy, BUSY_WHEN_STORED));
+            Some(record::encode(&reply))
+        };
+        let push = &mut self.push;
+        async move {
+            let (Some(stored), urgent) = (stored, &services.transport.urgent) else { return };
+            if let Some(mut push) = push.take().filter(|_| !services.presence.view().is_gone(caller)) {
+                push.set_body(stored.clone());
+                if urgent.send(push).await.is_ok() {
+                    return;
+                }
             }
-        }
-        if let Err(error) = node.urgent.send(addressed(&node.names.replies, caller, &reply)).await {
-            tracing::warn!(target: "liftmq_bus", caller = caller.node(), "cannot reply: {error}");
+            if let Err(error) =
+                urgent.send(liftmq::Message::new(&services.replies, stored).tag(&caller.run)).await
+            {
+                let error =
+                    Error::client(error).context(format_args!("cannot reply to node {}", caller.node));
+                services.transport.reporter.error(error);
+            }
         }
     }
 }
@@ -207,13 +247,9 @@ async fn outcome(
     decision.unwrap_or_else(|_| failed(ErrorKind::NoReply, "dropped the request without a reply"))
 }
 
-fn time_left(request: &Envelope) -> Option<Duration> {
-    request.expires_at.map(|at| Duration::from_millis(at.saturating_sub(clock::now())))
-}
-
 async fn expiry(request: &Envelope) {
-    match time_left(request) {
-        Some(left) => tokio::time::sleep(left).await,
+    match request.expires_at {
+        Some(at) => tokio::time::sleep(clock::until(at)).await,
         None => std::future::pending().await,
     }
 }

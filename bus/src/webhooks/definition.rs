@@ -1,74 +1,17 @@
-//! A webhook as it is asked for, stored, shown and searched for.
+//! A webhook as it is stored, and how two copies of it merge. It does no I/O.
 
-use std::fmt;
-use std::time::SystemTime;
+use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::DestinationPolicy;
-use super::http::Endpoint;
-use crate::error::{Error, Result};
-use crate::events::pattern::Pattern;
-use crate::{clock, names};
+use super::signature;
+use crate::model::clock;
 
-const MAX_SECRET_BYTES: usize = 256;
-const MAX_NAME_BYTES: usize = 256;
-
-/// A webhook to [`create`](super::Webhooks::create).
-#[derive(Clone)]
-#[must_use]
-pub struct NewWebhook {
-    url: String,
-    pattern: String,
-    name: Option<String>,
-    secret: Option<String>,
-}
-
-impl NewWebhook {
-    /// POSTs the events that match `pattern`, as in [`listen`](crate::Bus::listen), to an `http` or
-    /// `https` URL.
-    pub fn new(url: impl Into<String>, pattern: impl Into<String>) -> Self {
-        Self { url: url.into(), pattern: pattern.into(), name: None, secret: None }
-    }
-
-    /// Gives it a name to find it by, which need not be unique.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-
-    /// Has each request signed, so that the receiver can [`verify`](super::verify) it. No call gives the
-    /// secret back.
-    pub fn secret(self, secret: impl Into<String>) -> Self {
-        Self { secret: Some(secret.into()), ..self }
-    }
-
-    pub(super) fn checked(self, policy: &DestinationPolicy) -> Result<Definition> {
-        let Self { url, pattern, name, secret } = self;
-        if let Some(address) = Endpoint::parse(&url)?.address().filter(|address| !policy.permits(*address)) {
-            return Err(Error::invalid(format!("the destination policy does not allow {address}")));
-        }
-        Pattern::parse(&pattern)?;
-        for (what, text, limit) in [("name", &name, MAX_NAME_BYTES), ("secret", &secret, MAX_SECRET_BYTES)] {
-            if text.as_ref().is_some_and(|text| !(1..=limit).contains(&text.len())) {
-                return Err(Error::invalid(format!("a webhook's {what} must have 1 to {limit} bytes")));
-            }
-        }
-        Ok(Definition { id: names::random_id(), url, pattern, name, secret, created_at: clock::now() })
-    }
-}
-
-/// A URL often holds a token, so it is left out with the secret.
-impl fmt::Debug for NewWebhook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("NewWebhook")
-            .field("name", &self.name)
-            .field("pattern", &self.pattern)
-            .finish_non_exhaustive()
-    }
-}
-
-/// It never changes, so copies of it cannot conflict.
-#[derive(Clone, Serialize, Deserialize)]
+/// Only its secrets and whether it is disabled ever change. Each of the two has the time of its last
+/// change, so that a rotation on one node and a `410` on another do not undo each other.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Definition {
     pub id: String,
     pub url: String,
@@ -76,88 +19,107 @@ pub(super) struct Definition {
     pub name: Option<String>,
     pub secret: Option<String>,
     pub created_at: u64,
+    /// A record shows it by the list that it has the definition in.
+    #[serde(skip)]
+    pub is_standard: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rotated_at: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub old_secret: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub old_secret_until: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub switched_at: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub disabled: Option<String>,
+    /// Fields of later releases, which must survive being stored again by this one.
+    #[serde(flatten)]
+    pub unknown: BTreeMap<String, Value>,
+}
+
+/// A time for a change that wins over the last one, whatever this node's clock says.
+fn after(last: Option<u64>) -> Option<u64> {
+    last.map(|last| last.saturating_add(1)).max(Some(clock::now()))
 }
 
 impl Definition {
-    pub fn describe(&self) -> Webhook {
-        let Self { id, url, pattern, name, secret, created_at } = self.clone();
-        Webhook { id, url, pattern, name, has_secret: secret.is_some(), created_at: clock::time(created_at) }
-    }
-}
-
-/// A webhook that exists. `Debug` leaves out its URL, which often holds a token.
-#[derive(Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Webhook {
-    /// The id that the bus gave it.
-    pub id: String,
-    /// Where events go.
-    pub url: String,
-    /// Which events go there.
-    pub pattern: String,
-    /// Its name.
-    pub name: Option<String>,
-    /// Whether its requests are signed.
-    pub has_secret: bool,
-    /// When it was created.
-    pub created_at: SystemTime,
-}
-
-impl fmt::Debug for Webhook {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Webhook")
-            .field("id", &self.id)
-            .field("name", &self.name)
-            .field("pattern", &self.pattern)
-            .field("has_secret", &self.has_secret)
-            .field("created_at", &self.created_at)
-            .finish_non_exhaustive()
-    }
-}
-
-/// Conditions for [`query`](super::Webhooks::query).
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Query {
-    name: Option<String>,
-    url_prefix: String,
-    pub(super) path: Option<String>,
-}
-
-impl Query {
-    /// Finds every webhook.
-    pub fn new() -> Self {
-        Self::default()
+    /// Repeating a rotation keeps the secret from before it, as a caller repeats one that may have failed.
+    pub fn rotated(&self, secret: &str, overlap: Duration) -> Self {
+        let old_secret = if self.secret.as_deref() == Some(secret) { &self.old_secret } else { &self.secret };
+        Self {
+            secret: Some(secret.to_owned()),
+            rotated_at: after(self.rotated_at),
+            old_secret: old_secret.clone().filter(|_| !overlap.is_zero()),
+            old_secret_until: Some(clock::now() + clock::millis(overlap)),
+            ..self.clone()
+        }
     }
 
-    /// Only those with this name.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
+    pub fn switched(&self, disabled: Option<String>) -> Self {
+        Self { disabled, switched_at: after(self.switched_at), ..self.clone() }
     }
 
-    /// Only those whose URL starts with this.
-    pub fn url_prefix(self, prefix: impl Into<String>) -> Self {
-        Self { url_prefix: prefix.into(), ..self }
+    /// The later of each change, and the unknown fields of both. Ties go by the values, on every node alike.
+    pub fn merged_with(&self, other: &Self) -> Self {
+        let secrets =
+            |it: &Self| (it.rotated_at, it.secret.clone(), it.old_secret.clone(), it.old_secret_until);
+        let (rotated_at, secret, old_secret, old_secret_until) = secrets(self).max(secrets(other));
+        let switch = |it: &Self| (it.switched_at, it.disabled.clone());
+        let (switched_at, disabled) = switch(self).max(switch(other));
+        let mut unknown = self.unknown.clone();
+        for (name, value) in &other.unknown {
+            if unknown.get(name).is_none_or(|ours| ours.to_string() < value.to_string()) {
+                unknown.insert(name.clone(), value.clone());
+            }
+        }
+        Self {
+            rotated_at,
+            secret,
+            old_secret,
+            old_secret_until,
+            switched_at,
+            disabled,
+            unknown,
+            ..self.clone()
+        }
     }
 
-    /// Only those that an event at this path would go to.
-    pub fn matching(self, path: impl Into<String>) -> Self {
-        Self { path: Some(path.into()), ..self }
-    }
-
-    pub(super) fn admits(&self, webhook: &Webhook) -> bool {
-        (self.name.is_none() || self.name == webhook.name) && webhook.url.starts_with(&self.url_prefix)
+    /// The keys that sign a request now.
+    pub fn keys(&self) -> Vec<Vec<u8>> {
+        let old = self.old_secret.iter().filter(|_| self.old_secret_until > Some(clock::now()));
+        let key = |secret: &String| match self.is_standard {
+            true => signature::standard_key(secret),
+            false => Some(secret.clone().into_bytes()),
+        };
+        self.secret.iter().chain(old).filter_map(key).collect()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
-    fn debug_shows_neither_the_url_nor_the_secret() {
-        let new = NewWebhook::new("http://hooks.test/?token=hidden", "**").secret("hidden");
-        let created = new.clone().checked(&DestinationPolicy::new()).unwrap().describe();
-        assert!(!format!("{new:?} {created:?}").contains("hidden"));
+    fn changes_made_at_once_all_survive_in_either_order() {
+        let first = Definition { secret: Some("a".into()), ..Definition::default() };
+        let mut rotated = first.rotated("b", Duration::from_secs(60));
+        let mut disabled = first.switched(Some("it is gone".into()));
+        rotated.unknown.extend([("x".into(), json!(1)), ("z".into(), json!(1))]);
+        disabled.unknown.extend([("y".into(), json!(2)), ("z".into(), json!(2))]);
+        let merged = rotated.merged_with(&disabled);
+        assert!(merged == disabled.merged_with(&rotated) && merged == merged.merged_with(&first));
+        assert_eq!((merged.secret.as_deref(), merged.old_secret.as_deref()), (Some("b"), Some("a")));
+        assert!(merged.disabled.is_some() && merged.switched(None).merged_with(&merged).disabled.is_none());
+        assert_eq!(json!(merged.unknown), json!({ "x": 1, "y": 2, "z": 2 }));
+    }
+
+    #[test]
+    fn the_old_secret_signs_until_the_overlap_ends_also_after_a_repeat() {
+        let first = Definition { secret: Some("a".into()), ..Definition::default() };
+        let rotated = first.rotated("b", Duration::from_secs(60)).rotated("b", Duration::from_secs(60));
+        assert_eq!(rotated.keys(), [b"b", b"a"]);
+        assert_eq!(Definition { old_secret_until: Some(clock::now()), ..rotated }.keys(), [b"b"]);
     }
 }

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use bytes::Bytes;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::names;
+use crate::model::{Error, ErrorKind, Result, names};
 
 const MAX_BYTES: u64 = 64 * 1024 * 1024;
 

@@ -1,87 +1,56 @@
-//! One POST on one connection, which is opened here so that the policy sees its very address.
+//! POSTs over hyper's pooled client, which connects only where the destination policy allows.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use hyper::header::{CONNECTION, CONTENT_TYPE, HOST, USER_AGENT};
+use futures_util::future::BoxFuture;
+use http_body_util::{BodyExt, Limited};
+use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER, USER_AGENT};
 use hyper::{Request, StatusCode, Uri};
-use hyper_util::rt::TokioIo;
-use liftmq::Resolver;
-use tokio::io::{AsyncRead, AsyncWrite};
+use hyper_rustls::HttpsConnector;
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::client::legacy::connect::dns::Name;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use liftmq::BoxError;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore, crypto};
+use tower_service::Service;
 
-use super::{DestinationPolicy, WebhookSettings};
-use crate::BoxError;
-use crate::error::{Error, Result};
+use super::WebhookSettings;
+use super::endpoint::Endpoint;
+use crate::model::{Error, Result, clock};
+use crate::transport::Transport;
 
-const MAX_URL_BYTES: usize = 2048;
-const MAX_RESPONSE_HEAD_BYTES: usize = 64 * 1024;
+/// For a response's head, and again for its body.
+const MAX_RESPONSE_BYTES: usize = 64 * 1024;
+/// A body is read only so that its connection can be used again.
+const LONGEST_BODY_WAIT: Duration = Duration::from_secs(1);
+/// Many servers close an idle connection after 5 s, and a request that crosses that loses an attempt.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ADDRESSES: usize = 4;
 
-/// A checked URL.
-pub(super) struct Endpoint {
-    is_tls: bool,
-    host: ServerName<'static>,
-    port: u16,
-    authority: String,
-    path_and_query: String,
-}
+/// One webhook's pool.
+pub(super) struct Connections(Client<HttpsConnector<Connector>, String>);
 
-impl Endpoint {
-    /// An error does not quote the URL, which may hold a token.
-    pub fn parse(url: &str) -> Result<Self> {
-        let invalid = |flaw: &str| Error::invalid(format!("the webhook's URL is not valid: {flaw}"));
-        if url.len() > MAX_URL_BYTES || !url.is_ascii() {
-            return Err(invalid("it must be ASCII, of at most 2,048 bytes"));
-        }
-        let uri: Uri = url.parse().map_err(|error| invalid(&format!("{error}")))?;
-        let (Some(scheme @ ("http" | "https")), Some(authority)) = (uri.scheme_str(), uri.authority()) else {
-            return Err(invalid("it must start with http:// or https://"));
-        };
-        if authority.as_str().contains('@') {
-            return Err(invalid("it must hold no user or password; use a secret"));
-        }
-        let port = match &authority.as_str()[authority.host().len()..] {
-            "" if scheme == "https" => Some(443),
-            "" => Some(80),
-            _ => authority.port_u16().filter(|port| *port > 0),
-        };
-        let host = authority.host().trim_start_matches('[').trim_end_matches(']').to_ascii_lowercase();
-        Ok(Self {
-            is_tls: scheme == "https",
-            host: host.try_into().map_err(|_| invalid("its host is neither a name nor an address"))?,
-            port: port.ok_or_else(|| invalid("its port must be from 1 to 65535"))?,
-            authority: authority.to_string(),
-            path_and_query: uri
-                .query()
-                .map_or_else(|| uri.path().to_owned(), |query| format!("{}?{query}", uri.path())),
-        })
-    }
-
-    /// The host's address, where that needs no look-up.
-    pub fn address(&self) -> Option<IpAddr> {
-        match &self.host {
-            ServerName::IpAddress(address) => Some((*address).into()),
-            name => (name.to_str() == "localhost").then_some(Ipv4Addr::LOCALHOST.into()),
-        }
-    }
+pub(super) struct Answer {
+    pub status: StatusCode,
+    pub retry_after: Option<Duration>,
 }
 
 pub(super) struct Http {
-    tls: TlsConnector,
-    policy: DestinationPolicy,
-    resolver: Option<Arc<dyn Resolver>>,
-    timeout: Duration,
+    transport: Arc<Transport>,
+    settings: Arc<WebhookSettings>,
+    tls: Arc<ClientConfig>,
 }
 
 impl Http {
-    pub fn new(settings: &WebhookSettings) -> Result<Self> {
+    pub fn new(transport: &Arc<Transport>, settings: &Arc<WebhookSettings>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         for pem in &settings.roots {
@@ -96,68 +65,56 @@ impl Http {
             .map_err(Error::invalid)?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        let (policy, resolver) = (settings.policy.clone(), settings.resolver.clone());
-        Ok(Self { tls: Arc::new(config).into(), policy, resolver, timeout: settings.timeout })
+        Ok(Self { transport: transport.clone(), settings: settings.clone(), tls: Arc::new(config) })
     }
 
-    /// Only a 2xx status is a success. The response's body is not read, and a redirect is not followed.
+    pub fn connections_to(&self, endpoint: &Endpoint) -> Connections {
+        let mut tcp = HttpConnector::new_with_resolver(Permitted(self.settings.clone(), endpoint.clone()));
+        // It is shared among the addresses, so a silent one leaves the others their part.
+        tcp.set_connect_timeout(Some(self.settings.timeout));
+        tcp.set_nodelay(true);
+        let mut builder = Client::builder(Executor(self.transport.clone()));
+        builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_TIMEOUT);
+        builder.pool_max_idle_per_host(self.settings.concurrency).http1_max_buf_size(MAX_RESPONSE_BYTES);
+        Connections(builder.build(HttpsConnector::from((Connector(tcp), self.tls.clone()))))
+    }
+
+    /// A redirect is not followed. An error does not quote the URL.
     pub async fn post(
         &self,
-        to: &Endpoint,
+        (connections, to): (&Connections, &Endpoint),
         headers: &[(&str, String)],
         body: String,
-    ) -> Result<(), BoxError> {
-        let request = Request::post(&to.path_and_query)
-            .header(HOST, &to.authority)
+    ) -> Result<Answer, BoxError> {
+        let request = Request::post(&to.uri)
             .header(CONTENT_TYPE, "application/json")
-            .header(USER_AGENT, concat!("liftmq-bus/", env!("CARGO_PKG_VERSION")))
-            .header(CONNECTION, "close");
-        let request =
-            headers.iter().fold(request, |request, (name, value)| request.header(*name, value)).body(body)?;
-        let attempt = async {
-            let socket = self.connect(to).await?;
-            match to.is_tls {
-                true => exchange(self.tls.connect(to.host.clone(), socket).await?, request).await,
-                false => exchange(socket, request).await,
-            }
-        };
-        match timeout(self.timeout, attempt)
-            .await
-            .map_err(|_| format!("no answer within {:?}", self.timeout))??
-        {
-            status if status.is_success() => Ok(()),
-            status if status.is_redirection() => {
-                Err(format!("it answered {status}, and redirects are not followed").into())
-            }
-            status => Err(format!("it answered {status}").into()),
-        }
+            .header(USER_AGENT, concat!("liftmq-bus/", env!("CARGO_PKG_VERSION")));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value));
+        let limit = self.settings.timeout;
+        let response = timeout(limit, connections.0.request(request.body(body)?)).await;
+        let response =
+            response.map_err(|_| format!("no answer within {limit:?}"))?.map_err(|error| causes(&error))?;
+        let (head, body) = response.into_parts();
+        let _ = timeout(LONGEST_BODY_WAIT, Limited::new(body, MAX_RESPONSE_BYTES).collect()).await;
+        Ok(Answer { status: head.status, retry_after: head.headers.get(RETRY_AFTER).and_then(retry_after) })
     }
+}
 
-    async fn connect(&self, to: &Endpoint) -> Result<TcpStream, BoxError> {
-        let host = to.host.to_str();
-        let resolved: Vec<SocketAddr> = match &self.resolver {
-            Some(resolver) => resolver.resolve(&host, to.port).await?,
-            None => tokio::net::lookup_host((&*host, to.port)).await?.collect(),
-        };
-        let mut failure = match resolved.first() {
-            Some(address) => format!("the destination policy does not allow {}", address.ip()),
-            None => "its host has no address".to_owned(),
-        };
-        let permitted: Vec<_> = resolved
-            .into_iter()
-            .filter(|address| self.policy.permits(address.ip()))
-            .take(MAX_ADDRESSES)
-            .collect();
-        for address in &permitted {
-            // A silent address leaves the others their share of the time.
-            match timeout(self.timeout / permitted.len() as u32, TcpStream::connect(address)).await {
-                Ok(Ok(socket)) => return Ok(socket.set_nodelay(true).map(|()| socket)?),
-                Ok(Err(error)) => failure = format!("cannot connect to {address}: {error}"),
-                Err(_) => failure = format!("cannot connect to {address} in time"),
-            }
-        }
-        Err(failure.into())
+/// The client's own text says only which step has failed.
+fn causes(error: &dyn std::error::Error) -> String {
+    let causes = Vec::from_iter(
+        std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string),
+    );
+    if causes.is_empty() { error.to_string() } else { causes.join(": ") }
+}
+
+/// Seconds, or a date.
+fn retry_after(value: &HeaderValue) -> Option<Duration> {
+    let text = value.to_str().ok()?.trim();
+    if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Some(Duration::from_secs(text.parse().unwrap_or(u64::MAX)));
     }
+    httpdate::parse_http_date(text).ok().map(|time| clock::until(clock::epoch_millis(time)))
 }
 
 /// The application's provider if it has installed one.
@@ -166,21 +123,64 @@ fn provider() -> Arc<crypto::CryptoProvider> {
     crypto::CryptoProvider::get_default().cloned().unwrap_or_else(|| crypto::ring::default_provider().into())
 }
 
-async fn exchange(
-    socket: impl AsyncRead + AsyncWrite + Unpin,
-    request: Request<String>,
-) -> Result<StatusCode, BoxError> {
-    let mut builder = hyper::client::conn::http1::Builder::new();
-    let (mut sender, connection) =
-        builder.max_buf_size(MAX_RESPONSE_HEAD_BYTES).handshake(TokioIo::new(socket)).await?;
-    // However the connection ends, the request hears of it once the connection is dropped.
-    let driven = async move {
-        let _ = connection.await;
-        std::future::pending().await
-    };
-    tokio::select! {
-        response = sender.send_request(request) => Ok(response?.status()),
-        never = driven => never,
+/// Runs the pool's tasks as the node's, so that they end with it.
+#[derive(Clone)]
+struct Executor(Arc<Transport>);
+
+impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Executor {
+    fn execute(&self, task: F) {
+        self.0.tasks.spawn(task);
+    }
+}
+
+/// Hyper would not resolve an address that is written in the URL, and so not show it to the policy. It is
+/// given a name in place of every URL, so that it knows no address but those from [`Permitted`].
+#[derive(Clone)]
+struct Connector(HttpConnector<Permitted>);
+
+impl Service<Uri> for Connector {
+    type Response = TokioIo<TcpStream>;
+    type Error = <HttpConnector<Permitted> as Service<Uri>>::Error;
+    type Future = <HttpConnector<Permitted> as Service<Uri>>::Future;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        self.0.call(Uri::from_static("http://webhook.invalid"))
+    }
+}
+
+/// Resolves any name to those of one endpoint's addresses that pass the policy.
+#[derive(Clone)]
+struct Permitted(Arc<WebhookSettings>, Endpoint);
+
+impl Service<Name> for Permitted {
+    type Response = std::vec::IntoIter<SocketAddr>;
+    type Error = BoxError;
+    type Future = BoxFuture<'static, Result<Self::Response, BoxError>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, _: Name) -> Self::Future {
+        let Self(settings, Endpoint { host, port, .. }) = self.clone();
+        Box::pin(async move {
+            let host = host.to_str();
+            let mut addresses: Vec<SocketAddr> = match &settings.resolver {
+                Some(resolver) => resolver.resolve(&host, port).await?,
+                None => tokio::net::lookup_host((&*host, port)).await?.collect(),
+            };
+            let first = addresses.first().ok_or("its host has no address")?.ip();
+            addresses.retain(|address| settings.policy.permits(address.ip()));
+            addresses.truncate(MAX_ADDRESSES);
+            if addresses.is_empty() {
+                return Err(format!("the destination policy does not allow {first}").into());
+            }
+            Ok(addresses.into_iter())
+        })
     }
 }
 
@@ -189,41 +189,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn urls_are_taken_apart() {
-        for (url, expected) in [
-            ("https://Hooks.test", (true, "hooks.test", 443, "/")),
-            ("http://hooks.test?a=b#c", (false, "hooks.test", 80, "/?a=b")),
-            ("http://[::1]:8080/a/b", (false, "::1", 8080, "/a/b")),
-        ] {
-            let to = Endpoint::parse(url).unwrap();
-            assert_eq!((to.is_tls, &*to.host.to_str(), to.port, &*to.path_and_query), expected);
-        }
-    }
-
-    #[test]
-    fn bad_urls_are_refused() {
-        let long = format!("http://hooks.test/{}", "a".repeat(2048));
-        let bad = [
-            "",
-            "hooks.test",
-            "/path",
-            "ftp://hooks.test",
-            "file:///tmp/a",
-            "http://",
-            "http://:80",
-            "http://a b",
-            "http://hooks.test:0",
-            "http://hooks.test:65536",
-            "http://hooks.test:x",
-            "http://u:p@hooks.test",
-            "http://hooks.test/a\r\nX: y",
-            "http://hooks.test/é",
-            "http://2130706433",
-            "http://127.1",
-            &long,
-        ];
-        for url in bad {
-            assert!(Endpoint::parse(url).is_err(), "{url:?}");
-        }
+    fn retry_after_is_seconds_or_a_date() {
+        let read = |text: &str| retry_after(&text.parse().unwrap()).map(|wait| wait.as_secs());
+        assert_eq!(
+            ["3600", " 7 ", "99999999999999999999999"].map(read),
+            [Some(3600), Some(7), Some(u64::MAX)]
+        );
+        assert_eq!(["", "-1", "1.5", "soon"].map(read), [None; 4]);
+        assert_eq!(read("Sun, 06 Nov 1994 08:49:37 GMT"), Some(0));
+        let later = httpdate::fmt_http_date(clock::time(clock::now() + 3_600_000));
+        assert!(read(&later).is_some_and(|seconds| (3500..=3600).contains(&seconds)));
     }
 }

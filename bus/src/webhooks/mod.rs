@@ -1,41 +1,37 @@
 //! POSTs events to URLs. [`Webhooks`] has an example.
 
 mod definition;
-mod deliver;
+mod endpoint;
 mod file;
 mod gate;
 mod http;
+mod intake;
 mod policy;
 mod seal;
+mod sender;
 mod settings;
+mod signature;
 mod store;
 mod table;
+mod webhook;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-pub use definition::{NewWebhook, Query, Webhook};
+use definition::Definition;
+pub(crate) use intake::start;
 pub use policy::DestinationPolicy;
-pub use seal::verify;
 pub use settings::WebhookSettings;
+pub use signature::{generate_secret, verify};
 pub(crate) use store::Store;
 use table::{Changes, MAX_WEBHOOKS};
+use tokio_util::sync::DropGuard;
+pub use webhook::{NewWebhook, Query, Webhook};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::events::pattern;
-use crate::node::Node;
-use crate::{Bus, clock};
+use crate::model::{Error, ErrorKind, Result, clock, pattern, within};
 
-/// Joins the bus as a node that manages and delivers webhooks.
-pub(crate) async fn join_with(node: &Arc<Node>, settings: WebhookSettings) -> Result<()> {
-    let store = Arc::new(Store::new(&node.settings.bus, settings).await?);
-    let topics = &store.topics;
-    node.join(&[(&topics.definitions, 1), (&topics.retries, 1), (&topics.dead_letters, 1)]).await?;
-    store.start(node).await?;
-    deliver::start(node, &store).await?;
-    node.webhooks.get_or_init(|| store);
-    Ok(())
-}
+const LONGEST_OVERLAP: Duration = Duration::from_secs(30 * 86_400);
 
 /// The webhooks of a bus, which all its nodes share.
 ///
@@ -44,7 +40,7 @@ pub(crate) async fn join_with(node: &Arc<Node>, settings: WebhookSettings) -> Re
 ///
 /// ```
 /// use liftmq_bus::Bus;
-/// use liftmq_bus::webhooks::{NewWebhook, Query, WebhookSettings};
+/// use liftmq_bus::webhooks::{NewWebhook, Query, WebhookSettings, generate_secret};
 ///
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let cluster = liftmq_nameserver_mock::MockCluster::start().await?;
@@ -52,7 +48,8 @@ pub(crate) async fn join_with(node: &Arc<Node>, settings: WebhookSettings) -> Re
 /// let bus = Bus::builder("api").name_server(name_server).webhooks(WebhookSettings::new(key)).start().await?;
 /// let webhooks = bus.webhooks()?;
 ///
-/// let hook = NewWebhook::new("https://ops.example/vms", "/vm/{id}/state").secret("shared with ops");
+/// let secret = generate_secret(); // for the receiver
+/// let hook = NewWebhook::new("https://ops.example/vms", "/vm/{id}/state").standard_secret(&secret);
 /// let hook = webhooks.create(hook).await?;
 /// assert_eq!(webhooks.query(&Query::new().matching("/vm/42/state")).await?, [hook.clone()]);
 /// assert!(webhooks.delete(&hook.id).await?);
@@ -60,20 +57,15 @@ pub(crate) async fn join_with(node: &Arc<Node>, settings: WebhookSettings) -> Re
 /// ```
 #[derive(Clone)]
 pub struct Webhooks {
-    bus: Bus,
     store: Arc<Store>,
-}
-
-impl Bus {
-    /// The bus's webhooks. Fails unless this node was built with [`webhooks`](crate::BusBuilder::webhooks).
-    pub fn webhooks(&self) -> Result<Webhooks, Error> {
-        let store = self.node.webhooks.get().cloned();
-        let store = store.ok_or_else(|| Error::invalid("this node was built without `webhooks`"))?;
-        Ok(Webhooks { bus: self.clone(), store })
-    }
+    _keeps_running: Option<Arc<DropGuard>>,
 }
 
 impl Webhooks {
+    pub(crate) fn new(store: Arc<Store>, keeps_running: Option<Arc<DropGuard>>) -> Self {
+        Self { store, _keeps_running: keeps_running }
+    }
+
     /// Adds a webhook, which gets every matching event fired after this returns.
     ///
     /// A host name is judged by the [`DestinationPolicy`] at each delivery, and an address also here.
@@ -83,11 +75,11 @@ impl Webhooks {
         if self.store.hooks().len() >= MAX_WEBHOOKS {
             return Err(Error::new(ErrorKind::Full, format!("a bus has at most {MAX_WEBHOOKS} webhooks")));
         }
-        let created = definition.describe();
-        self.store
-            .change(&self.bus.node, &Changes { webhooks: vec![definition], ..Changes::default() })
-            .await?;
-        Ok(created)
+        if definition.is_standard {
+            self.store.transport.ensure_topics(&[(&self.store.topics.standard_retries, 1)]).await?;
+        }
+        let created = Webhook::of(&definition);
+        self.store.put(definition).await.map(|()| created)
     }
 
     /// All webhooks, oldest first.
@@ -98,7 +90,7 @@ impl Webhooks {
     /// The webhook with this id.
     pub async fn get(&self, id: &str) -> Result<Option<Webhook>, Error> {
         self.catch_up().await?;
-        Ok(self.store.hook(id).map(|hook| hook.definition.describe()))
+        Ok(self.store.hook(id).map(|hook| Webhook::of(&hook.definition)))
     }
 
     /// The webhooks that meet every condition of `query`, oldest first.
@@ -106,8 +98,8 @@ impl Webhooks {
         let path = query.path.as_deref().map(pattern::segments).transpose()?;
         self.catch_up().await?;
         let mut hooks = self.store.hooks();
-        hooks.retain(|hook| path.as_ref().is_none_or(|path| hook.pattern.capture(path).is_some()));
-        let mut found: Vec<_> = hooks.iter().map(|hook| hook.definition.describe()).collect();
+        hooks.retain(|hook| path.as_ref().is_none_or(|path| hook.target.pattern.capture(path).is_some()));
+        let mut found: Vec<_> = hooks.iter().map(|hook| Webhook::of(&hook.definition)).collect();
         found.retain(|hook| query.admits(hook));
         found.sort_by_key(|hook| hook.created_at);
         Ok(found)
@@ -119,17 +111,45 @@ impl Webhooks {
             return Ok(false);
         }
         let deleted = [(id.to_owned(), clock::now())].into();
-        self.store.change(&self.bus.node, &Changes { deleted, ..Changes::default() }).await.map(|()| true)
+        self.store.change(&Changes::new([], deleted)).await.map(|()| true)
+    }
+
+    /// Gives a [standard](NewWebhook::standard_secret) webhook a new secret, and returns whether the
+    /// webhook was there.
+    ///
+    /// For `overlap`, of at most 30 days, each request has two signatures, so the receiver can change to
+    /// the new secret at any time meanwhile. A secret from before the one that this replaces ends at once.
+    pub async fn rotate_secret(&self, id: &str, secret: &str, overlap: Duration) -> Result<bool, Error> {
+        signature::check_standard(secret)?;
+        within("overlap", overlap, Duration::ZERO..=LONGEST_OVERLAP)?;
+        self.update(id, |definition| match definition.is_standard {
+            true => Ok(definition.rotated(secret, overlap)),
+            false => {
+                Err(Error::invalid("only a standard webhook's secret can be rotated; create a new webhook"))
+            }
+        })
+        .await
+    }
+
+    /// Has a [disabled](Webhook::disabled) webhook get events again, and returns whether it was there.
+    pub async fn enable(&self, id: &str) -> Result<bool, Error> {
+        self.update(id, |definition| Ok(definition.switched(None))).await
+    }
+
+    async fn update(&self, id: &str, change: impl FnOnce(&Definition) -> Result<Definition>) -> Result<bool> {
+        self.catch_up().await?;
+        let Some(hook) = self.store.hook(id) else { return Ok(false) };
+        self.store.put(change(&hook.definition)?).await.map(|()| true)
     }
 
     async fn catch_up(&self) -> Result<()> {
-        self.bus.node.check_open()?;
-        self.store.catch_up(&self.bus.node).await.map(drop)
+        self.store.transport.tasks.check_open()?;
+        self.store.catch_up().await.map(drop)
     }
 }
 
 impl fmt::Debug for Webhooks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Webhooks").field(&self.bus).finish()
+        f.debug_struct("Webhooks").field("bus", &self.store.transport.settings.bus).finish_non_exhaustive()
     }
 }

@@ -3,7 +3,7 @@ use std::sync::LazyLock;
 
 use ipnet::IpNet;
 
-use crate::error::{Error, Result};
+use crate::model::{Error, Result};
 
 /// The special-purpose ranges within IPv4 and within IPv6's global unicast space.
 const NOT_PUBLIC: [&str; 17] = [

@@ -1,21 +1,16 @@
-//! The cryptography: sealing stored definitions, and signing requests.
-
-use std::time::Duration;
+//! Encrypts the definitions, for the brokers and for the file.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce};
-use ring::{hkdf, hmac};
+use ring::hkdf;
 use serde::{Deserialize, Serialize};
 
 use super::table::Changes;
-use crate::clock;
-use crate::error::{Error, ErrorKind, Result};
-use crate::record::{self, Version};
+use crate::model::record::{self, Version};
+use crate::model::{Error, ErrorKind, Result};
 
 const MIN_KEY_BYTES: usize = 32;
-const SIGNATURE_PREFIX: &str = "v1,";
-const MAX_SIGNATURE_AGE: Duration = Duration::from_secs(300);
 
 #[derive(Serialize, Deserialize)]
 struct Sealed {
@@ -79,51 +74,9 @@ impl Keys {
     }
 }
 
-fn signed_text(id: &str, timestamp: &str, body: &[u8]) -> Vec<u8> {
-    [id.as_bytes(), b".", timestamp.as_bytes(), b".", body].concat()
-}
-
-pub(super) fn sign(secret: &str, id: &str, timestamp: &str, body: &[u8]) -> String {
-    let tag =
-        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &signed_text(id, timestamp, body));
-    format!("{SIGNATURE_PREFIX}{}", BASE64_STANDARD.encode(tag))
-}
-
-/// For a receiver: whether a request was signed with `secret`, within 5 minutes of now.
-///
-/// `id`, `timestamp` and `signature` are its headers `webhook-id`, `webhook-timestamp` and
-/// `webhook-signature`.
-pub fn verify(secret: &str, id: &str, timestamp: &str, signature: &str, body: &[u8]) -> bool {
-    let is_recent = |seconds: u64| seconds.abs_diff(clock::now() / 1000) <= MAX_SIGNATURE_AGE.as_secs();
-    let key = hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes());
-    let tag = signature.strip_prefix(SIGNATURE_PREFIX).and_then(|tag| BASE64_STANDARD.decode(tag).ok());
-    timestamp.parse().is_ok_and(is_recent)
-        && tag.is_some_and(|tag| hmac::verify(&key, &signed_text(id, timestamp, body), &tag).is_ok())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_signature_is_the_hmac_that_openssl_gives() {
-        // printf 'd1.1700000000.{}' | openssl dgst -sha256 -hmac secret -binary | base64
-        assert_eq!(
-            sign("secret", "d1", "1700000000", b"{}"),
-            "v1,G77iR07mhxRhj4uXzCbRdU/9tFV0ULbzSFKOaC7ieFc="
-        );
-    }
-
-    #[test]
-    fn a_changed_or_old_request_is_not_verified() {
-        let (now, old) = ((clock::now() / 1000).to_string(), "1700000000");
-        let signature = sign("secret", "d1", &now, b"{}");
-        assert!(verify("secret", "d1", &now, &signature, b"{}"));
-        assert!(!verify("other", "d1", &now, &signature, b"{}"));
-        assert!(!verify("secret", "d2", &now, &signature, b"{}"));
-        assert!(!verify("secret", "d1", &now, &signature, b"[]"));
-        assert!(!verify("secret", "d1", old, &sign("secret", "d1", old, b"{}"), b"{}"));
-    }
 
     #[test]
     fn a_record_opens_only_with_its_key_and_on_its_bus() {

@@ -6,6 +6,8 @@ use std::time::Duration;
 use liftmq::Resolver;
 
 use super::DestinationPolicy;
+use crate::model::{Result, TIMEOUTS, within};
+use crate::transport::delay;
 
 /// How a node keeps and delivers webhooks. All nodes that have them should use the same settings.
 ///
@@ -27,6 +29,7 @@ pub struct WebhookSettings {
     pub(super) policy: DestinationPolicy,
     pub(super) timeout: Duration,
     pub(super) max_attempts: u32,
+    pub(super) max_retry_after: Duration,
     pub(super) concurrency: usize,
     pub(super) refresh_interval: Duration,
     pub(super) roots: Vec<Vec<u8>>,
@@ -43,6 +46,7 @@ impl WebhookSettings {
             policy: DestinationPolicy::new(),
             timeout: Duration::from_secs(10),
             max_attempts: 16,
+            max_retry_after: Duration::from_secs(3600),
             concurrency: 8,
             refresh_interval: Duration::from_secs(3600),
             roots: Vec::new(),
@@ -77,6 +81,11 @@ impl WebhookSettings {
         Self { max_attempts, ..self }
     }
 
+    /// Limits how long an endpoint's `Retry-After` can put deliveries off, to at most 2 h. Default: 1 h.
+    pub fn max_retry_after(self, max_retry_after: Duration) -> Self {
+        Self { max_retry_after, ..self }
+    }
+
     /// Sets how many requests this node makes to one webhook at once, up to 256. Default: 8.
     pub fn concurrency(self, concurrency: usize) -> Self {
         Self { concurrency, ..self }
@@ -97,6 +106,14 @@ impl WebhookSettings {
     /// Resolves webhooks' host names with `resolver` instead of the system's.
     pub fn resolver(self, resolver: Arc<dyn Resolver>) -> Self {
         Self { resolver: Some(resolver), ..self }
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        within("timeout", self.timeout, TIMEOUTS)?;
+        within("refresh_interval", self.refresh_interval, TIMEOUTS)?;
+        within("max_attempts", self.max_attempts, 1..=u32::MAX)?;
+        within("max_retry_after", self.max_retry_after, Duration::ZERO..=delay::LONGEST)?;
+        within("concurrency", self.concurrency, 1..=256)
     }
 }
 

@@ -1,19 +1,20 @@
 //! The definitions that a node knows of. It does no I/O.
 //!
-//! A webhook is only ever added and then deleted, and a deletion always wins. So nodes that have read
-//! the same records agree, whatever their order and however often they were repeated.
+//! A deletion always wins, and two copies of a definition merge the same way in either order. So nodes
+//! that have read the same records agree, whatever their order and however often they were repeated.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use liftmq::Queue;
 use serde::{Deserialize, Serialize};
 
 use super::definition::Definition;
+use super::endpoint::Endpoint;
 use super::gate::Gate;
-use super::http::Endpoint;
-use crate::events::pattern::Pattern;
+use super::http::Connections;
+use crate::model::pattern::Pattern;
 
 pub(super) const MAX_WEBHOOKS: usize = 1000;
 const MAX_DELETIONS: usize = 10_000;
@@ -22,8 +23,26 @@ const MAX_DELETIONS: usize = 10_000;
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Changes {
     pub webhooks: Vec<Definition>,
+    /// Version 0.1.0 does not read this list. From the other, it would sign them its own way, and store
+    /// them again as old ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub standard_webhooks: Vec<Definition>,
     /// Ids, each with the time of its deletion.
     pub deleted: BTreeMap<String, u64>,
+}
+
+impl Changes {
+    pub fn new(definitions: impl IntoIterator<Item = Definition>, deleted: BTreeMap<String, u64>) -> Self {
+        let (standard_webhooks, webhooks) =
+            definitions.into_iter().partition(|definition| definition.is_standard);
+        Self { webhooks, standard_webhooks, deleted }
+    }
+
+    pub fn into_parts(mut self) -> (Vec<Definition>, BTreeMap<String, u64>) {
+        let standard = self.standard_webhooks.into_iter().map(|it| Definition { is_standard: true, ..it });
+        self.webhooks.extend(standard);
+        (self.webhooks, self.deleted)
+    }
 }
 
 /// Where a record is stored.
@@ -36,12 +55,18 @@ pub(super) struct Stored {
 
 pub(super) struct Hook {
     pub definition: Definition,
+    /// It outlasts changes to the definition, as those leave the URL and the pattern alone.
+    pub target: Arc<Target>,
+}
+
+pub(super) struct Target {
     pub pattern: Pattern,
     pub endpoint: Endpoint,
     pub gate: Gate,
+    pub connections: OnceLock<Connections>,
 }
 
-/// Each entry has the copy of it that was read last.
+/// Each entry has the last copy that was read with all that is known of it.
 pub(super) struct Table {
     hooks: BTreeMap<String, (Arc<Hook>, Option<Stored>)>,
     deleted: BTreeMap<String, (u64, Option<Stored>)>,
@@ -69,21 +94,34 @@ impl Table {
     pub fn merge(&mut self, changes: Changes, copy: Option<&Stored>) -> bool {
         let mut is_news = false;
         let note = |known: &mut Option<Stored>| *known = copy.cloned().or(known.take());
-        for (id, at) in changes.deleted {
+        let (definitions, deleted) = changes.into_parts();
+        for (id, at) in deleted {
             self.hooks.remove(&id);
             is_news |= !self.deleted.contains_key(&id);
             note(&mut self.deleted.entry(id).or_insert((at, None)).1);
         }
         for definition in
-            changes.webhooks.into_iter().filter(|definition| !self.deleted.contains_key(&definition.id))
+            definitions.into_iter().filter(|definition| !self.deleted.contains_key(&definition.id))
         {
-            if let Some((_, known)) = self.hooks.get_mut(&definition.id) {
-                note(known);
+            if let Some((hook, known)) = self.hooks.get_mut(&definition.id) {
+                let merged = hook.definition.merged_with(&definition);
+                let is_whole = merged == definition;
+                if merged != hook.definition {
+                    (*hook, *known) =
+                        (Arc::new(Hook { definition: merged, target: hook.target.clone() }), None);
+                    is_news = true;
+                }
+                if is_whole {
+                    note(known);
+                }
             } else if let (Ok(pattern), Ok(endpoint)) =
                 (Pattern::parse(&definition.pattern), Endpoint::parse(&definition.url))
             {
-                let hook =
-                    Arc::new(Hook { definition, pattern, endpoint, gate: Gate::new(self.concurrency) });
+                let (gate, connections) = (Gate::new(self.concurrency), OnceLock::new());
+                let hook = Arc::new(Hook {
+                    definition,
+                    target: Arc::new(Target { pattern, endpoint, gate, connections }),
+                });
                 self.hooks.insert(hook.definition.id.clone(), (hook, copy.cloned()));
                 is_news = true;
             } else {
@@ -103,10 +141,8 @@ impl Table {
         let lacks = |copy: &Option<Stored>| !copy.as_ref().is_some_and(&is_safe);
         let hooks = self.hooks.values().filter(|(_, copy)| lacks(copy));
         let deleted = self.deleted.iter().filter(|(_, (_, copy))| lacks(copy));
-        Changes {
-            webhooks: hooks.map(|(hook, _)| hook.definition.clone()).collect(),
-            deleted: deleted.map(|(id, (at, _))| (id.clone(), *at)).collect(),
-        }
+        let deleted = deleted.map(|(id, (at, _))| (id.clone(), *at)).collect();
+        Changes::new(hooks.map(|(hook, _)| hook.definition.clone()), deleted)
     }
 }
 
@@ -130,6 +166,20 @@ mod tests {
             let news = records.map(|record| table.merge(record, None));
             assert!(news[0] && !news[2] && table.hook(&definition.id).is_none());
         }
+    }
+
+    #[test]
+    fn a_copy_that_lacks_something_is_not_a_safe_one() {
+        let bare = NewWebhook::new("http://hooks.test", "**").checked(&DestinationPolicy::new()).unwrap();
+        let disabled = bare.switched(Some("it is gone".into()));
+        let copy =
+            |offset| Stored { queue: Queue::new("t", "b", 0), offset, stored_at: SystemTime::UNIX_EPOCH };
+        let mut table = Table::new(1);
+        for (offset, definition) in (0..).zip([&bare, &disabled, &bare]) {
+            table.merge(Changes::new([definition.clone()], BTreeMap::new()), Some(&copy(offset)));
+        }
+        assert!(table.at_risk(|copy| copy.offset == 1).webhooks.is_empty());
+        assert!(table.at_risk(|copy| copy.offset != 1).webhooks == [disabled]);
     }
 
     #[test]

@@ -1,0 +1,144 @@
+//! A node's way to the brokers: topics, sending, reading and interceptors. It knows no model.
+
+pub(crate) mod delay;
+mod groups;
+mod health;
+mod intercept;
+pub(crate) mod reader;
+mod report;
+mod settings;
+mod tasks;
+mod topics;
+mod waits;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use groups::Groups;
+use health::Probes;
+pub use intercept::{AuditLog, Interceptor, Permissions, Stage};
+use liftmq::{Admin, Client, DefaultProducer, Message};
+use report::Reporter;
+pub(crate) use settings::Settings;
+pub(crate) use tasks::Tasks;
+use topics::Topics;
+pub(crate) use waits::*;
+
+use crate::model::{Envelope, Error, Origin, Problem, Result, Stats, names, record};
+
+const URGENT: &str = "urgent";
+const BULK: &str = "bulk";
+
+pub(crate) struct Transport {
+    pub settings: Settings,
+    pub me: Origin,
+    pub client: Client,
+    /// For heartbeats, requests and replies, which so never wait for room behind the rest.
+    pub urgent: DefaultProducer,
+    pub bulk: DefaultProducer,
+    pub tasks: Tasks,
+    pub reporter: Reporter,
+    pub probes: Probes,
+    pub stats: Stats,
+    admin: Admin,
+    topics: Topics,
+    groups: Groups,
+    is_behind_proxy: AtomicBool,
+}
+
+impl Transport {
+    /// Waits for no server. From here on, halting the tasks and [`close`](Self::close) undo everything.
+    pub async fn open(settings: Settings, client: Client) -> Result<Arc<Self>> {
+        let tasks = Tasks::new();
+        let unless_opened = tasks.halted.clone().drop_guard();
+        let reporter = Reporter::open(settings.on_event.clone(), &tasks);
+        let (urgent, bulk) = (settings.name_of(URGENT), settings.name_of(BULK));
+        let producer = |group: &str| {
+            let builder = DefaultProducer::builder(group).client(&client).auto_create_queues(0);
+            let to_leave = settings.client_shutdown_timeout(settings.time_to_leave());
+            builder.timeout(settings.send_timeout).shutdown_timeout(to_leave)
+        };
+        let urgent = producer(&urgent).on_event(reporter.with_connections(&urgent)).build();
+        let bulk = producer(&bulk).on_event(reporter.of_group(&bulk)).build();
+        let (urgent, bulk) = (urgent.map_err(Error::client)?, bulk.map_err(Error::client)?);
+        let admin = Admin::builder().client(&client).on_event(drop).build().map_err(Error::client)?;
+        tokio::try_join!(urgent.start(), bulk.start(), admin.start()).map_err(Error::client)?;
+
+        let transport = Arc::new(Self {
+            me: Origin {
+                app: (&settings.app).into(),
+                node: (&settings.node).into(),
+                run: names::random_id(),
+            },
+            probes: Probes::default(),
+            stats: Stats::default(),
+            topics: Topics::default(),
+            groups: Groups::default(),
+            is_behind_proxy: AtomicBool::new(false),
+            settings,
+            client,
+            urgent,
+            bulk,
+            tasks,
+            reporter,
+            admin,
+        });
+        unless_opened.disarm();
+        transport.tasks.spawn(transport.clone().look_for_proxy());
+        Ok(transport)
+    }
+
+    /// A proxy, unlike a name server, does not list its cluster's brokers.
+    async fn look_for_proxy(self: Arc<Self>) {
+        let mut answers = self.admin.name_servers().await.into_iter().flatten().map(|server| server.brokers);
+        let is_proxy =
+            answers.any(|answer| answer.is_err_and(|error| error.kind() == liftmq::ErrorKind::Unsupported));
+        self.is_behind_proxy.store(is_proxy, Ordering::Relaxed);
+    }
+
+    /// Whether brokers push replies to this node and for it. A proxy does neither.
+    pub fn can_push_replies(&self) -> bool {
+        !self.is_behind_proxy.load(Ordering::Relaxed)
+    }
+
+    /// The last step before a message leaves.
+    pub fn clear(&self, stage: Stage, envelope: &mut Envelope) -> Result<()> {
+        if self.tasks.halted.is_cancelled() {
+            return Err(Error::shut_down());
+        }
+        self.settings.interceptors.run(stage, envelope)?;
+        envelope.check_headers()
+    }
+
+    /// The first step after a message has arrived.
+    pub fn admit(&self, envelope: &mut Envelope) -> Result<()> {
+        self.settings.interceptors.run(Stage::Delivery, envelope)
+    }
+
+    /// Stores a message that is not urgent. If its topic is on no broker, it is made with `queues` on each.
+    pub async fn store(self: &Arc<Self>, message: Message, queues: u32) -> Result<()> {
+        self.ensure_topics(&[(message.topic(), queues)]).await?;
+        let unsent = match self.bulk.send(message).await {
+            Err(error) if error.kind() == liftmq::ErrorKind::NoRoute => error.into_message(),
+            result => return result.map(drop).map_err(Error::client),
+        };
+        self.route(unsent.topic(), queues).await?;
+        self.bulk.send(unsent).await.map(drop).map_err(Error::client)
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        let producers = [(URGENT, &self.urgent), (BULK, &self.bulk)];
+        let producers = producers.map(|(role, producer)| (self.settings.name_of(role), producer.health()));
+        self.probes.problems(producers, &self.settings.name_of(""))
+    }
+
+    /// Each send's failure has gone to its own caller, so there is no result.
+    pub async fn close(&self) {
+        let _ = tokio::join!(self.urgent.shutdown(), self.bulk.shutdown(), self.admin.shutdown());
+    }
+}
+
+/// A job, publication, broadcast or event as a message, which operators can find by the envelope's id.
+pub(crate) fn keyed(topic: &str, envelope: &Envelope) -> Message {
+    Message::new(topic, record::encode(envelope)).key(envelope.id())
+}
