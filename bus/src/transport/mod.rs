@@ -52,15 +52,17 @@ impl Transport {
         let tasks = Tasks::new();
         let unless_opened = tasks.halted.clone().drop_guard();
         let reporter = Reporter::open(settings.on_event.clone(), &tasks);
-        let (urgent, bulk) = (settings.name_of(URGENT), settings.name_of(BULK));
-        let producer = |group: &str| {
-            let builder = DefaultProducer::builder(group).client(&client).auto_create_queues(0);
-            let to_leave = settings.client_shutdown_timeout(settings.time_to_leave());
-            builder.timeout(settings.send_timeout).shutdown_timeout(to_leave)
+        let producer = |role| {
+            let (group, to_leave) = (settings.name_of(role), settings.time_to_leave());
+            let builder =
+                DefaultProducer::builder(&group).client(&client).on_event(reporter.of_group(&group));
+            let builder = builder.timeout(settings.send_timeout).auto_create_queues(0);
+            builder
+                .shutdown_timeout(settings.client_shutdown_timeout(to_leave))
+                .build()
+                .map_err(Error::client)
         };
-        let urgent = producer(&urgent).on_event(reporter.with_connections(&urgent)).build();
-        let bulk = producer(&bulk).on_event(reporter.of_group(&bulk)).build();
-        let (urgent, bulk) = (urgent.map_err(Error::client)?, bulk.map_err(Error::client)?);
+        let (urgent, bulk) = (producer(URGENT)?, producer(BULK)?);
         let admin = Admin::builder().client(&client).on_event(drop).build().map_err(Error::client)?;
         tokio::try_join!(urgent.start(), bulk.start(), admin.start()).map_err(Error::client)?;
 

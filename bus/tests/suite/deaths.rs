@@ -45,7 +45,7 @@ async fn a_node_is_killed_mid_call(cluster: Cluster) {
     let (api, heir) = tokio::join!(rig.node("api", "api"), rig.node("vms", "heir"));
     let mut command = Process::command(std::env::current_exe().unwrap());
     command.args(["--exact", "deaths::a_node_is_killed_mid_call::mock"]).stdout(Stdio::null());
-    let mut victim = Process::spawn(command.env(VICTIM, format!("{} {}", cluster.name_server(), rig.name)));
+    let mut victim = Process::spawn(command.env(VICTIM, format!("{} {}", rig.address, rig.name)));
     let forwarder = Service::new("front")
         .on_deferred(|_: Ask, responder: Responder<Ask>| async { responder.forward("vm") });
     heir.register(forwarder).await.unwrap();

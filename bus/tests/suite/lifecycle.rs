@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use liftmq_bus::webhooks::NewWebhook;
+use liftmq_bus::webhooks::{NewWebhook, generate_secret};
 use liftmq_bus::{ErrorKind, Trace};
 use liftmq_nameserver_mock::MockCluster;
 use liftmq_tests::*;
@@ -12,11 +12,10 @@ use serde_json::{Value, json};
 use crate::endpoint::{Endpoint, settings};
 use crate::rig::*;
 use crate::services::holding;
+use crate::topics::CREATE_TOPIC;
 
 behaviour!(missing_topics_are_named, a_shutdown_finishes_what_it_has_taken);
 behaviour!([mock] bad_settings_are_refused, a_stuck_handler_is_dropped_at_the_deadline, a_node_leaves_no_task_behind, the_envelope_is_as_documented);
-
-const CREATE_TOPIC: i32 = 17;
 
 async fn missing_topics_are_named(cluster: Cluster) {
     let (rig, net) = (Rig::new(&cluster), cluster.interpose().await);
@@ -35,9 +34,11 @@ async fn missing_topics_are_named(cluster: Cluster) {
     assert_fails(bus.produce(&ask("")).await, ErrorKind::MissingTopic, &rig.topic("job--test|Ask"));
     assert!(cluster.route(&rig.topic("job--test|Ask")).await.is_none());
 
-    // A node that may create topics puts them on the other broker too, and is still heard.
+    // An operator puts the topics on the other broker too, and a node that uses both is still heard.
+    for topic in &topics {
+        cluster.put_topic(topic, &[BROKER_A], 1).await;
+    }
     let other = rig.node("api", "b").await;
-    assert_eq!(cluster.queues(&topics[1]).await.len(), 3);
     bus.register(who("vm")).await.unwrap();
     for _ in 0..6 {
         assert_eq!(other.call("vm", &ask("")).await.unwrap(), "a");
@@ -136,10 +137,8 @@ async fn a_shutdown_finishes_what_it_has_taken(cluster: Cluster) {
 
 async fn a_stuck_handler_is_dropped_at_the_deadline(cluster: Cluster) {
     let (rig, held) = (Rig::new(&cluster), Seen::new());
-    let host = rig
-        .builder("vms", "host")
-        .lease(Duration::from_secs(300))
-        .shutdown_timeout(Duration::from_millis(200));
+    let host =
+        rig.builder("vms", "host").lease(Duration::from_secs(300)).shutdown_timeout(Duration::from_secs(3));
     let (host, api) = (host.start().await.unwrap(), rig.node("api", "api").await);
     host.register(holding("vm", &held)).await.unwrap();
     let (request, stop) = (ask(""), async { (held.next().await, host.shutdown().await) });
@@ -149,14 +148,18 @@ async fn a_stuck_handler_is_dropped_at_the_deadline(cluster: Cluster) {
 }
 
 async fn a_node_leaves_no_task_behind(cluster: Cluster) {
-    let rig = Rig::new(&cluster);
+    let (rig, endpoint) = (Rig::new(&cluster), Endpoint::start().await);
     on_own_runtime(async move || {
         for is_dropped in [false, true] {
-            let bus = rig.builder("vms", "a").webhooks(settings()).start().await.unwrap();
+            let bus = rig.builder("vms", "a").webhooks(settings()).on_event(drop).start().await.unwrap();
             bus.register(who("vm")).await.unwrap();
             bus.consume(|_: Ask, _| async { Ok(()) }).await.unwrap().detach();
             bus.listen("**", |_| async {}).unwrap().detach();
             bus.call("vm", &ask("")).await.unwrap();
+            let hook = NewWebhook::new(endpoint.url("/"), "**").standard_secret(generate_secret());
+            let id = bus.webhooks().unwrap().create(hook).await.unwrap().id;
+            bus.fire("/vm/1", &()).await.unwrap();
+            while endpoint.posts.next().await.json()["webhook"] != id {}
             if is_dropped {
                 drop(bus)
             } else {

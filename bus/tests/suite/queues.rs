@@ -30,7 +30,7 @@ impl Message for Started {
     }
 }
 
-fn noting<M: Serialize>(seen: &Seen) -> impl Fn(M, Context) -> Ready<Result<(), Failure>> + use<M> {
+pub fn noting<M: Serialize>(seen: &Seen) -> impl Fn(M, Context) -> Ready<Result<(), Failure>> + use<M> {
     let seen = seen.clone();
     move |message, _| {
         let value = serde_json::to_value(message).unwrap();

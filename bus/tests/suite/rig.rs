@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::sync::Arc;
 
 use liftmq::{Admin, Client};
-use liftmq_bus::{Bus, BusBuilder, Error, ErrorKind, Message, Request, Service};
+use liftmq_bus::{Bus, BusBuilder, Error, ErrorKind, Message, NodeEvent, Request, Service};
 use liftmq_tests::{Cluster, PATIENCE, eventually_eq, eventually_some};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -49,15 +49,22 @@ pub fn patient(name_server: &str, bus: &str, app: &str, node: &str) -> BusBuilde
 pub struct Rig {
     pub cluster: Cluster,
     pub name: String,
+    /// What its nodes are given as their name server.
+    pub address: String,
 }
 
 impl Rig {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { cluster: cluster.clone(), name: cluster.unique("b") }
+        let address = cluster.name_server().to_owned();
+        crate::proxy::interpose_if_asked(Self {
+            cluster: cluster.clone(),
+            name: cluster.unique("b"),
+            address,
+        })
     }
 
     pub fn builder(&self, app: &str, node: &str) -> BusBuilder {
-        patient(self.cluster.name_server(), &self.name, app, node)
+        patient(&self.address, &self.name, app, node)
     }
 
     pub async fn node(&self, app: &str, node: &str) -> Bus {
@@ -118,19 +125,38 @@ impl<T> Seen<T> {
         self.0.lock().len()
     }
 
+    /// Takes the oldest item.
+    pub fn take(&self) -> Option<T> {
+        let mut items = self.0.lock();
+        (!items.is_empty()).then(|| items.remove(0))
+    }
+
     /// Waits for the oldest item, and takes it.
     pub async fn next(&self) -> T {
-        eventually_some("a handler is called", async || {
-            let mut items = self.0.lock();
-            (!items.is_empty()).then(|| items.remove(0))
-        })
-        .await
+        eventually_some("a handler is called", async || self.take()).await
     }
 }
 
 impl<T: Clone> Seen<T> {
     pub fn all(&self) -> Vec<T> {
         self.0.lock().clone()
+    }
+}
+
+impl Seen<NodeEvent> {
+    /// For a builder's `on_event`.
+    pub fn listener(&self) -> impl Fn(NodeEvent) + Send + Sync + use<> {
+        let seen = self.clone();
+        move |event| seen.push(event)
+    }
+
+    /// Waits for an event of which `read` makes something, and takes it with all before it.
+    pub async fn until<T>(&self, read: impl Fn(NodeEvent) -> Option<T>) -> T {
+        loop {
+            if let Some(found) = read(self.next().await) {
+                return found;
+            }
+        }
     }
 }
 

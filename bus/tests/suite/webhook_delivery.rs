@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use liftmq_bus::webhooks::{DestinationPolicy, NewWebhook, WebhookSettings, verify};
+use liftmq_bus::webhooks::{DestinationPolicy, NewWebhook, WebhookSettings};
 use liftmq_bus::{Bus, ErrorKind};
 use liftmq_tests::*;
 use serde_json::{Value, json};
@@ -13,22 +13,23 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ServerConfig, crypto};
 
-use crate::endpoint::{Endpoint, settings};
+use crate::endpoint::{Endpoint, KEY, settings};
 use crate::rig::*;
 
 behaviour!(a_matching_event_is_posted_and_signed, a_failing_delivery_is_retried_and_dead_lettered);
+behaviour!([mock] requests_share_connections, an_address_in_a_stored_url_must_pass_the_policy);
 behaviour!([mock] a_replayed_dead_letter_gets_one_more_attempt, a_dead_endpoint_delays_no_other, the_policy_judges_resolved_addresses, https_verifies_the_server, a_delivery_outlives_its_node);
 
-async fn node(rig: &Rig, name: &str, settings: WebhookSettings) -> Bus {
+pub async fn node(rig: &Rig, name: &str, settings: WebhookSettings) -> Bus {
     rig.builder("hooks", name).webhooks(settings).start().await.unwrap()
 }
 
-async fn create(bus: &Bus, url: String) -> String {
+pub async fn create(bus: &Bus, url: String) -> String {
     bus.webhooks().unwrap().create(NewWebhook::new(url, "**")).await.unwrap().id
 }
 
 /// Waits for this many, and gives each one's webhook, attempts and last error.
-async fn dead_letters(rig: &Rig, count: usize) -> Vec<(String, u64, String)> {
+pub async fn dead_letters(rig: &Rig, count: usize) -> Vec<(String, u64, String)> {
     let read = |letter: &Stored| {
         let letter: Value = serde_json::from_slice(&letter.payload()).unwrap();
         let text = |key: &str| letter[key].as_str().unwrap().to_owned();
@@ -59,16 +60,7 @@ async fn a_matching_event_is_posted_and_signed(cluster: Cluster) {
     for _ in 0..6 {
         let post = endpoint.posts.next().await;
         let (header, body) = (|name: &str| post.headers[name].as_str(), post.json());
-        let is_signed = |secret| {
-            verify(
-                secret,
-                header("webhook-id"),
-                header("webhook-timestamp"),
-                header("webhook-signature"),
-                &post.body,
-            )
-        };
-        assert!(is_signed("s3cret") && !is_signed("other"));
+        assert!(post.is_signed_with("s3cret") && !post.is_signed_with("other"));
         assert_eq!((&*post.target, header("content-type")), ("/vms?token=1", "application/json"));
         let id = body["variables"]["id"].as_str().unwrap();
         let expected = json!({
@@ -168,6 +160,40 @@ async fn the_policy_judges_resolved_addresses(cluster: Cluster) {
     let letters = dead_letters(&rig, 2).await;
     assert!(letters.iter().all(|(_, _, error)| error.contains("policy does not allow")), "{letters:?}");
     assert_eq!(endpoint.posts.count(), 0);
+}
+
+/// Another node's policy, or an earlier one, may have let it be created.
+async fn an_address_in_a_stored_url_must_pass_the_policy(cluster: Cluster) {
+    let (rig, endpoint) = (Rig::new(&cluster), Endpoint::start().await);
+    let lenient = node(&rig, "a", settings()).await;
+    for host in ["127.0.0.1", "[::ffff:127.0.0.1]"] {
+        create(&lenient, format!("http://{host}:{}/", endpoint.port)).await;
+    }
+    lenient.shutdown().await.unwrap();
+
+    let strict = node(&rig, "a", WebhookSettings::new(KEY).max_attempts(1)).await;
+    strict.fire("/vm/1", &()).await.unwrap();
+    let letters = dead_letters(&rig, 2).await;
+    assert!(letters.iter().all(|(_, _, error)| error.contains("policy does not allow")), "{letters:?}");
+    assert_eq!(endpoint.posts.count(), 0);
+}
+
+async fn requests_share_connections(cluster: Cluster) {
+    let (rig, endpoint) = (Rig::new(&cluster), Endpoint::start().await);
+    let bus = node(&rig, "a", settings().concurrency(2).max_attempts(1)).await;
+    let pooled = create(&bus, format!("http://hooks.test:{}?a=b#c", endpoint.port)).await;
+    try_join_all((0..40).map(|_| bus.fire("/vm/1", &()))).await.unwrap();
+    eventually_eq("the posts", 40, async || endpoint.posts_to("/?a=b").len()).await;
+    let connections = BTreeSet::from_iter(endpoint.posts.all().iter().map(|post| post.connection));
+    assert!(connections.len() <= 10, "{connections:?}");
+    assert_eq!(endpoint.posts.all()[0].headers["host"], format!("hooks.test:{}", endpoint.port));
+
+    // A body that never ends spoils only its connection.
+    bus.webhooks().unwrap().delete(&pooled).await.unwrap();
+    create(&bus, endpoint.url("/long")).await;
+    try_join_all((0..3).map(|_| bus.fire("/vm/1", &()))).await.unwrap();
+    eventually_eq("the posts", 3, async || endpoint.posts_to("/long").len()).await;
+    assert_eq!(cluster.stored(&rig.topic("webhook-dead-letters")).await.len(), 0);
 }
 
 async fn https_verifies_the_server(cluster: Cluster) {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use liftmq_bus::webhooks::{NewWebhook, Query, Webhook, WebhookSettings, Webhooks, verify};
+use liftmq_bus::webhooks::{NewWebhook, Query, Webhook, WebhookSettings, Webhooks};
 use liftmq_bus::{Bus, Error, ErrorKind};
 use liftmq_tests::*;
 
@@ -87,10 +87,7 @@ async fn a_file_outlives_the_topic(cluster: Cluster) {
     );
     assert_eq!(node(&rig, "fileless", settings()).await.unwrap().1.list().await.unwrap(), [kept]);
     second.fire("/vm/1", &()).await.unwrap();
-    let post = endpoint.posts.next().await;
-    let [id, timestamp, signature] =
-        ["id", "timestamp", "signature"].map(|name| &post.headers[&format!("webhook-{name}")]);
-    assert!(verify("s3cret", id, timestamp, signature, &post.body));
+    assert!(endpoint.posts.next().await.is_signed_with("s3cret"));
 }
 
 async fn live_nodes_keep_definitions_ahead_of_retention(setup: Setup) {

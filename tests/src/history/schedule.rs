@@ -56,7 +56,7 @@ pub struct Round {
     pub rest: Duration,
 }
 
-pub(crate) fn pick<T: Clone>(dice: &mut StdRng, choices: &[T]) -> T {
+pub fn pick<T: Clone>(dice: &mut StdRng, choices: &[T]) -> T {
     choices.choose(dice).expect("there is a choice").clone()
 }
 
@@ -118,7 +118,7 @@ fn mock_fault(dice: &mut StdRng) -> Fault {
     }
 }
 
-pub(crate) fn request_fault(dice: &mut StdRng, longest_delay_millis: u64) -> RequestFault {
+pub fn request_fault(dice: &mut StdRng, longest_delay_millis: u64) -> RequestFault {
     let refusals = [
         code::SYSTEM_ERROR,
         code::SERVICE_NOT_AVAILABLE,

@@ -11,7 +11,7 @@ mod liveness;
 mod load;
 mod member;
 mod nemesis;
-mod network;
+pub mod network;
 mod plan;
 mod safety;
 

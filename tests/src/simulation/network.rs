@@ -22,7 +22,7 @@ const CLOCK_GRAIN: Duration = Duration::from_millis(1);
 
 /// One client process. It dials every server at an IP address of its own, which tells the network who it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Host(pub u8);
+pub struct Host(pub u8);
 
 impl Resolver for Host {
     fn resolve<'a>(&'a self, _: &'a str, port: u16) -> Lookup<'a, SocketAddr> {
@@ -32,7 +32,7 @@ impl Resolver for Host {
 
 /// The connections between a host and a server's port. `None` stands for any.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Path {
+pub struct Path {
     pub host: Option<Host>,
     pub port: Option<u16>,
 }
@@ -51,7 +51,7 @@ struct Link {
     reset: CancellationToken,
 }
 
-pub(super) struct Network {
+pub struct Network {
     this: Weak<Self>,
     round_trip: Duration,
     bytes_per_second: u64,

@@ -1,7 +1,10 @@
 //! Records of format version 1, which every later release must read. Never write these files anew.
 //!
 //! `webhooks.json` is sealed for the bus `bus` under the tests' key. It defines the webhooks `kept` and
-//! `gone`, and deletes `gone`.
+//! `gone`, and deletes `gone`. `standard.json` has a standard webhook `kept` during a rotation, and a disabled
+//! one, `off`.
+
+mod later_fields;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -15,7 +18,7 @@ use serde_json::json;
 use crate::endpoint::{Endpoint, settings};
 use crate::rig::*;
 
-behaviour!([mock] a_file_is_read, a_topic_is_read);
+behaviour!([mock] a_file_is_read, a_topic_is_read, a_standard_webhook_is_read);
 
 const WEBHOOKS: &str = include_str!("webhooks.json");
 const DELIVERY: &str = include_str!("delivery.json");
@@ -40,6 +43,20 @@ async fn a_topic_is_read(cluster: Cluster) {
     cluster.put_topic("bus--webhooks", &[BROKER_A, BROKER_B], 1).await;
     cluster.fill(&queue("bus--webhooks", BROKER_A, 0), [WEBHOOKS]).await;
     assert_delivers(&cluster, settings()).await;
+}
+
+async fn a_standard_webhook_is_read(cluster: Cluster) {
+    cluster.put_topic("bus--webhooks", &[BROKER_A, BROKER_B], 1).await;
+    cluster.fill(&queue("bus--webhooks", BROKER_A, 0), [include_str!("standard.json")]).await;
+    let endpoint = Endpoint::start().await;
+    let settings = settings().resolver(Arc::new(AtPort(endpoint.port)));
+    let bus = patient(cluster.name_server(), "bus", "hooks", "a").webhooks(settings).start().await.unwrap();
+    let off = bus.webhooks().unwrap().get("off").await.unwrap().unwrap();
+    assert_eq!((off.is_standard, off.disabled.as_deref()), (false, Some("it answered 410 Gone")));
+
+    bus.fire("/vm/42/state", "running").await.unwrap();
+    let post = endpoint.posts.next().await;
+    assert!(["AQEB", "AgIC"].iter().all(|key| post.is_standard_with(&format!("whsec_{}", key.repeat(8)))));
 }
 
 async fn assert_delivers(cluster: &Cluster, settings: WebhookSettings) {
