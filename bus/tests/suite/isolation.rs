@@ -13,7 +13,7 @@ use crate::rig::*;
 
 behaviour!(a_saturated_service_stops_no_other, sends_to_a_busy_service_outlive_their_sender);
 behaviour!([mock] a_call_to_any_node_passes_over_a_busy_one, callers_that_keep_trying_send_little);
-behaviour!([mock] a_nodes_own_requests_have_the_same_limit);
+behaviour!([mock] a_nodes_own_requests_have_the_same_limit, a_send_that_cannot_be_put_off_is_sent_again);
 
 /// Its handlers wait for a permit of the gate. `ran` gets each request's first word once it is through.
 fn gated(name: &str, ran: &Seen) -> (Service, Arc<Semaphore>) {
@@ -87,6 +87,22 @@ async fn sends_to_a_busy_service_outlive_their_sender(cluster: Cluster) {
     cluster.await_stored(&rig.topic("requests"), 2 * requests.len()).await;
     gate.add_permits(1);
     ran.becomes(&["first", "0", "1", "2"]).await;
+}
+
+/// A proxy refuses a delayed message on a topic of the type `NORMAL`.
+async fn a_send_that_cannot_be_put_off_is_sent_again(cluster: Cluster) {
+    let (rig, net, ran) = (Rig::new(&cluster), cluster.interpose().await, Seen::new());
+    let (api, host) = (
+        rig.node("api", "api").await,
+        patient(&net.address(), &rig.name, "vms", "host").start().await.unwrap(),
+    );
+    let gate = busy(&host, "vm", &ran).await;
+    let refused =
+        net.on(SENDS).topic(&rig.topic("requests")).answer(liftmq_remoting::protocol::code::MESSAGE_ILLEGAL);
+    api.send("vm", &ask("sent")).await.unwrap();
+    refused.await_hits(2).await;
+    gate.add_permits(1);
+    ran.becomes(&["first", "sent"]).await;
 }
 
 async fn a_call_to_any_node_passes_over_a_busy_one(cluster: Cluster) {

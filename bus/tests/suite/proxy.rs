@@ -5,23 +5,27 @@ use tokio::runtime::Handle;
 
 use crate::rig::Rig;
 
-/// A proxy creates nothing, so these are made as an operator would.
-const PLAIN: [&str; 13] = [
-    "presence",
-    "requests",
-    "replies",
-    "broadcasts",
-    "events",
-    "webhooks",
-    "webhook-dead-letters",
-    "job--Step",
-    "job--test|Ask",
-    "job--test|Other",
-    "pub--Started",
-    "pub--test|Ask",
-    "pub--test|Other",
+/// A proxy creates nothing, so these are made as an operator would, with the types that it enforces.
+const TOPICS: [(&str, &[&str]); 3] = [
+    (
+        "NORMAL",
+        &[
+            "presence",
+            "replies",
+            "broadcasts",
+            "events",
+            "webhooks",
+            "webhook-dead-letters",
+            "job--Step",
+            "job--test|Other",
+            "pub--Started",
+            "pub--test|Ask",
+            "pub--test|Other",
+        ],
+    ),
+    ("DELAY", &["webhook-retries", "standard-webhook-retries"]),
+    ("MIXED", &["requests", "job--test|Ask"]),
 ];
-const DELAYED: [&str; 2] = ["webhook-retries", "standard-webhook-retries"];
 
 pub fn interpose_if_asked(rig: Rig) -> Rig {
     let Ok(address) = std::env::var("LIFTMQ_BUS_PROXY") else { return rig };
@@ -29,12 +33,14 @@ pub fn interpose_if_asked(rig: Rig) -> Rig {
         return rig;
     }
     let create = async {
-        for kind in PLAIN.iter().chain(&DELAYED) {
-            let queues = if kind.contains("--") { 2 } else { 1 };
-            let attributes =
-                format!("+message.type={}", if DELAYED.contains(kind) { "DELAY" } else { "NORMAL" });
-            let (topic, brokers) = (rig.topic(kind), [BROKER_A, BROKER_B]);
-            rig.cluster.put_topic_with(&topic, &brokers, queues, |put| put.attributes = attributes).await;
+        for (message_type, kinds) in TOPICS {
+            for kind in kinds {
+                let (topic, queues) = (rig.topic(kind), if kind.contains("--") { 2 } else { 1 });
+                let attributes = format!("+message.type={message_type}");
+                rig.cluster
+                    .put_topic_with(&topic, &[BROKER_A, BROKER_B], queues, |put| put.attributes = attributes)
+                    .await;
+            }
         }
     };
     tokio::task::block_in_place(|| Handle::current().block_on(create));

@@ -39,21 +39,6 @@ pub fn noting<M: Serialize>(seen: &Seen) -> impl Fn(M, Context) -> Ready<Result<
     }
 }
 
-/// Waits until each of the group's two members has half the queues, so that none changes hands.
-async fn await_balance(rig: &Rig, group: &str) {
-    let admin = rig.admin().await;
-    let shares = async || -> Vec<usize> {
-        let members = admin.members(group).await.unwrap().value.members;
-        let own = |queue: &&liftmq::Queue| !queue.topic().starts_with("%RETRY%");
-        members
-            .iter()
-            .flat_map(|member| &member.report)
-            .map(|report| report.queues.iter().filter(own).count())
-            .collect()
-    };
-    eventually_eq("the members' queues", [2, 2], shares).await;
-}
-
 async fn one_worker_gets_each_job(cluster: Cluster) {
     let (rig, first, second) = (Rig::new(&cluster), Seen::new(), Seen::new());
     let (a, b) = tokio::join!(rig.node("vms", "a"), rig.node("backups", "b"));
@@ -64,7 +49,7 @@ async fn one_worker_gets_each_job(cluster: Cluster) {
 
     let (worker, _other) =
         tokio::try_join!(a.consume(noting::<Ask>(&first)), b.consume(noting::<Ask>(&second))).unwrap();
-    await_balance(&rig, worker.group()).await;
+    rig.await_balance(worker.group(), 2).await;
     for number in 0..20 {
         a.produce(&ask(number)).await.unwrap();
     }
@@ -140,7 +125,7 @@ async fn one_node_of_each_application_gets_a_publication(cluster: Cluster) {
         .unwrap()
         .detach();
     b.subscribe(noting::<Other>(&others)).await.unwrap().detach();
-    await_balance(&rig, shared.group()).await;
+    rig.await_balance(shared.group(), 2).await;
 
     publish(0..8).await;
     c.publish(&Other("other".into())).await.unwrap();
@@ -149,8 +134,11 @@ async fn one_node_of_each_application_gets_a_publication(cluster: Cluster) {
     }
     european.becomes(&[0, 2, 4, 6]).await;
     others.becomes(&["other"]).await;
-    let group = rig.topic("sub--billing--Started--is--eu");
-    assert_eq!(rig.admin().await.members(&group).await.unwrap().value.subscriptions[0].tags, ["eu"]);
+    // A proxy keeps its groups' members to itself.
+    if rig.address == cluster.name_server() {
+        let group = rig.topic("sub--billing--Started--is--eu");
+        assert_eq!(rig.admin().await.members(&group).await.unwrap().value.subscriptions[0].tags, ["eu"]);
+    }
 
     auditor.stop().await.unwrap();
     publish(8..10).await;

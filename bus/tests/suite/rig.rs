@@ -1,5 +1,6 @@
 //! Nodes and messages for the tests.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
@@ -51,20 +52,41 @@ pub struct Rig {
     pub name: String,
     /// What its nodes are given as their name server.
     pub address: String,
+    /// How many queues each node has of a group, by group and node.
+    pub shares: Arc<Mutex<BTreeMap<(String, String), usize>>>,
 }
 
 impl Rig {
     pub fn new(cluster: &Cluster) -> Self {
-        let address = cluster.name_server().to_owned();
+        let (name, address) = (cluster.unique("b"), cluster.name_server().to_owned());
         crate::proxy::interpose_if_asked(Self {
             cluster: cluster.clone(),
-            name: cluster.unique("b"),
+            name,
             address,
+            shares: Arc::default(),
         })
     }
 
     pub fn builder(&self, app: &str, node: &str) -> BusBuilder {
-        patient(&self.address, &self.name, app, node)
+        let (shares, name) = (self.shares.clone(), node.to_owned());
+        patient(&self.address, &self.name, app, node).on_event(move |event| {
+            if let NodeEvent::Client {
+                group, event: liftmq::Event::AssignmentChanged { queues, .. }, ..
+            } = event
+            {
+                shares.lock().insert((group, name.clone()), queues.len());
+            }
+        })
+    }
+
+    /// Waits until the group's two members have this many queues each, so that none changes hands.
+    pub async fn await_balance(&self, group: &str, queues: usize) {
+        let shares = async || {
+            Vec::from_iter(
+                self.shares.lock().iter().filter(|(key, _)| key.0 == group).map(|(_, queues)| *queues),
+            )
+        };
+        eventually_eq("the members' queues", [queues; 2], shares).await;
     }
 
     pub async fn node(&self, app: &str, node: &str) -> Bus {

@@ -43,12 +43,7 @@ async fn a_matching_event_is_posted_and_signed(cluster: Cluster) {
     let (rig, endpoint) = (Rig::new(&cluster), Endpoint::start().await);
     let (a, b, plain) =
         tokio::join!(node(&rig, "a", settings()), node(&rig, "b", settings()), rig.node("vms", "plain"));
-    let admin = rig.admin().await;
-    let shares = async || -> Vec<usize> {
-        let members = admin.members(&rig.topic("webhook-events")).await.unwrap().value.members;
-        members.iter().flat_map(|member| &member.report).map(|report| report.queues.len()).collect()
-    };
-    eventually_eq("the nodes' queues", [1, 1], shares).await;
+    rig.await_balance(&rig.topic("webhook-events"), 1).await;
     let hook = NewWebhook::new(endpoint.url("/vms?token=1"), "/vm/{id}/state").secret("s3cret");
     let hook = a.webhooks().unwrap().create(hook).await.unwrap();
 
