@@ -22,7 +22,7 @@ use crate::consumer::source::queues::{QueueSource, Rebalancer};
 use crate::instance::{Lifecycle, Member, Registration, Role};
 use crate::model::{ConsumerStats, Error, ErrorKind, Filter, Health, Lag, Problem, Result};
 use crate::observe::{ConsumeObserver, LagMeter, Reporter};
-use crate::settings::{ConsumerConfig, Style};
+use crate::settings::ConsumerConfig;
 use crate::support::clock;
 
 /// The most of a shutdown's time that is kept back from handlers, for committing and leaving.
@@ -86,15 +86,15 @@ impl Consumer {
             registration.instance.tracer(),
             settings.namespace.unwrap(&options.group),
         );
-        let deliverer = Arc::new(SharedDeliverer::new(options, observer.meter(), reporter.clone()));
-        let group = Arc::new(Group::new(config.clone(), &registration, reporter).await?);
-        let source = match options.style {
-            Style::Pop => {
+        let group = Arc::new(Group::new(config.clone(), &registration, reporter.clone()).await?);
+        // The group's own settings may have changed the options.
+        let config = group.config.clone();
+        let deliverer = Arc::new(SharedDeliverer::new(&config.options, observer.meter(), reporter));
+        let source = match config.options.is_leased {
+            true => {
                 Source::Leases(Arc::new(LeaseSource::new(group.clone(), deliverer.clone(), stop.clone())))
             }
-            Style::Push | Style::Pull => {
-                Source::Queues(Arc::new(QueueSource::new(group.clone(), deliverer.clone())))
-            }
+            false => Source::Queues(Arc::new(QueueSource::new(group.clone(), deliverer.clone()))),
         };
         group.options().warning.iter().for_each(|warning| group.reporter.error(warning.clone()));
         let workers = Arc::new(Workers {
@@ -118,21 +118,32 @@ impl Consumer {
                 rebalancer.round().await;
                 SourceTask::Queues(rebalancer)
             }
-            Source::Leases(leases) => SourceTask::Leases(LeaseTask::new(leases.clone())),
+            Source::Leases(leases) => {
+                let mut task = LeaseTask::new(leases.clone());
+                tokio::select! {
+                    biased;
+                    started = leases.first_receives() => started?,
+                    () = task.run() => {}
+                }
+                SourceTask::Leases(task)
+            }
         };
 
         let (running, lag_meter) = (consumer.clone(), consumer.workers.observer.lag_meter());
         let task = events.beside(async move {
             let mut tasks = running.workers.spawn();
             tasks.spawn(running.deliverer.clone().run_timer());
-            if cfg!(feature = "metrics") {
+            if cfg!(feature = "metrics") && running.group.has_offsets() {
                 tasks.spawn(
                     stop.clone().run_until_cancelled_owned(running.clone().export_lag(lag_meter)).map(drop),
                 );
             }
             match &mut source_task {
                 SourceTask::Queues(rebalancer) => stop.run_until_cancelled(rebalancer.run()).await,
-                SourceTask::Leases(task) => stop.run_until_cancelled(task.run()).await,
+                SourceTask::Leases(task) => {
+                    let both = futures_util::future::join(task.run(), running.group.keep_lite_topics());
+                    stop.run_until_cancelled(both.map(drop)).await
+                }
             };
             let deadline = clock::deadline(running.group.options().shutdown_timeout);
             let ending = running.wind_down(source_task, tasks, deadline).await;
@@ -155,7 +166,7 @@ impl Consumer {
             match &mut source_task {
                 SourceTask::Queues(rebalancer) => rebalancer.release_all().await,
                 SourceTask::Leases(task) => {
-                    task.release_all().await;
+                    tokio::join!(self.group.leave_lite_topics(), task.release_all());
                     Ok(())
                 }
             }
@@ -173,7 +184,7 @@ impl Consumer {
             }
             std::future::pending().await
         };
-        let undone = if options.style == Style::Pop {
+        let undone = if options.is_leased {
             "all messages were acknowledged or given back"
         } else {
             "all offsets were committed"
@@ -203,7 +214,19 @@ impl Consumer {
         }
     }
 
-    /// For the handles of push and pull consumers.
+    /// Fails if `what` cannot be done, as this consumer cannot see its group's offsets.
+    pub fn require_offsets(&self, what: &str) -> Result<()> {
+        self.refuse_for_lite(what)?;
+        if self.group.has_offsets() { Ok(()) } else { Err(Error::needs_remoting(what)) }
+    }
+
+    fn refuse_for_lite(&self, what: &str) -> Result<()> {
+        let refusal =
+            |_| Err(Error::new(ErrorKind::Unsupported, format!("{what} does not work with lite topics")));
+        self.group.lite.as_ref().map_or(Ok(()), refusal)
+    }
+
+    /// For the handles of push and pull consumers that own queues.
     pub fn queues(&self) -> &QueueSource {
         let Source::Queues(queues) = &self.source else { unreachable!("a POP consumer owns no queues") };
         queues
@@ -217,6 +240,9 @@ impl Consumer {
 
     pub fn set_paused(&self, is_paused: bool) {
         self.deliverer.with(|deliverer| deliverer.set_paused(is_paused));
+        if let Source::Leases(leases) = &self.source {
+            leases.update_queues();
+        }
     }
 
     pub fn stats(&self) -> ConsumerStats {
@@ -230,6 +256,8 @@ impl Consumer {
             Source::Leases(leases) => leases.add_problems(&mut health),
         }
         let (routes, namespace) = (&self.group.instance.routes, &self.group.config.settings.namespace);
+        let unsynced = self.group.lite.iter().filter(|lite| lite.is_failing());
+        health.add_failing(unsynced.map(|lite| namespace.unwrap(&lite.topic)));
         let missing = self.topics().into_iter().filter(|topic| {
             !self.group.is_retry_topic(topic)
                 && routes.cached(topic).is_none_or(|route| route.readable.is_empty())
@@ -259,18 +287,27 @@ impl Consumer {
     }
 
     pub async fn subscribe(&self, topic: &str, filter: &Filter) -> Result<()> {
+        self.refuse_for_lite("`subscribe`")?;
         if !self.chosen_topics().is_empty() {
             return Err(Error::invalid(
                 "a consumer with assigned queues cannot also subscribe; assign none first",
             ));
         }
-        self.group.subscribe(topic, filter).await?;
+        let (topic, replaced) = self.group.subscribe(topic, filter).await?;
         self.apply_subscriptions().await;
+        if let Source::Leases(leases) = &self.source
+            && let Err(error) = leases.first_receives().await
+        {
+            self.group.set_subscription(&topic, replaced);
+            leases.update_queues();
+            return Err(error);
+        }
         Ok(())
     }
 
     pub async fn unsubscribe(&self, topic: &str) -> Result<()> {
-        self.group.unsubscribe(topic)?;
+        self.refuse_for_lite("`unsubscribe`")?;
+        self.group.set_subscription(&self.group.config.settings.namespace.topic(topic)?, None);
         self.apply_subscriptions().await;
         self.group.leave_if_unsubscribed().await;
         Ok(())
@@ -305,6 +342,7 @@ impl Member for Consumer {
     }
 
     fn route_changed(&self, topic: &str) {
+        self.group.lite.iter().filter(|lite| lite.topic == topic).for_each(|lite| lite.sync_soon());
         match &self.source {
             Source::Queues(queues) if queues.subscription(topic).is_some() => queues.rebalance_soon(),
             Source::Leases(leases) if self.group.subscription(topic).is_some() => leases.update_queues(),
@@ -312,7 +350,12 @@ impl Member for Consumer {
         }
     }
 
+    fn lite_topic_taken(&self, name: &str) {
+        self.group.lite_topic_taken(name);
+    }
+
     fn rebalance(&self) {
+        self.group.lite.iter().for_each(|lite| lite.sync_soon());
         if let Source::Queues(queues) = &self.source {
             queues.rebalance_soon();
         }

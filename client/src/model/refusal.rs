@@ -18,8 +18,11 @@ pub(crate) enum Refusal {
     /// The broker stores nothing for now, as when its disk is full.
     Unavailable,
     Unsupported,
-    BadFilter,
+    /// A filter, a name or a time is not valid.
+    BadArgument,
     BadMessage,
+    /// The topic is compacted, and the message has no key.
+    NeedsKey,
     /// A proxy found that the message does not suit the topic's type.
     WrongMessageType,
     /// This broker does not serve the queue, or does not know a reply's requester.
@@ -27,6 +30,8 @@ pub(crate) enum Refusal {
     NoTopic,
     NoGroup,
     NoMembers,
+    /// The broker has no subscription of the group's, or an old one.
+    NoSubscription,
     /// A look-up or a poll found nothing.
     NotFound,
     /// The message has passed the broker's retention.
@@ -53,8 +58,8 @@ impl Refusal {
             Self::NotPermitted => ErrorKind::PermissionDenied,
             Self::Busy | Self::Stalled => ErrorKind::Busy,
             Self::Unsupported => ErrorKind::Unsupported,
-            Self::BadFilter => ErrorKind::InvalidInput,
-            Self::BadMessage | Self::WrongMessageType => ErrorKind::InvalidMessage,
+            Self::BadArgument => ErrorKind::InvalidInput,
+            Self::BadMessage | Self::NeedsKey | Self::WrongMessageType => ErrorKind::InvalidMessage,
             Self::NoTopic => ErrorKind::NoRoute,
             _ => ErrorKind::Refused,
         }

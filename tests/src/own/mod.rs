@@ -15,13 +15,14 @@ use self::jvm::Jvm;
 pub use self::replicas::Replication;
 use crate::cluster::Access;
 use crate::runner::from_script;
-use crate::{BROKER_A, BROKER_B, BROKER_C, Cluster, Fixture, Target, eventually};
+use crate::{BROKER_A, BROKER_B, BROKER_C, Cluster, Fixture, Relay, Target, eventually};
 
 /// A mock with the timers that `tests/apache/rocketmq` gives its brokers.
 pub(crate) fn mock_like_apache() -> MockClusterBuilder {
     MockCluster::builder()
         .delay_levels([Duration::from_secs(1); 18])
         .transaction_check_interval(Duration::from_millis(500))
+        .proxy_minimums(Duration::from_millis(500), Duration::from_secs(1))
 }
 
 /// The argument of a test that starts its own cluster: by default, a name server and [`BROKER_A`].
@@ -32,10 +33,12 @@ pub struct Setup {
     test: &'static str,
     name_servers: usize,
     brokers: usize,
+    proxies: usize,
     is_ipv6: bool,
     access: Access,
     mock: MockClusterBuilder,
     name_server_settings: Vec<String>,
+    proxy_settings: Vec<String>,
     broker_settings: Vec<String>,
     broker_files: Vec<(String, String)>,
 }
@@ -53,10 +56,12 @@ impl Setup {
             test,
             name_servers: 1,
             brokers: 1,
+            proxies: 0,
             is_ipv6: false,
             access: Access::default(),
             mock: mock_like_apache(),
             name_server_settings: Vec::new(),
+            proxy_settings: Vec::new(),
             broker_settings: Vec::new(),
             broker_files: Vec::new(),
         }
@@ -79,6 +84,11 @@ impl Setup {
     /// Up to three. Their labels are their names.
     pub fn brokers(self, count: usize) -> Self {
         Self { brokers: count, ..self }
+    }
+
+    /// None by default. Their labels are `proxy-0`, `proxy-1` and so on.
+    pub fn proxies(self, count: usize) -> Self {
+        Self { proxies: count, ..self }
     }
 
     /// Runs the servers on `::1`.
@@ -105,6 +115,11 @@ impl Setup {
         self
     }
 
+    pub fn apache_proxy(mut self, settings: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.proxy_settings.extend(settings.into_iter().map(Into::into));
+        self
+    }
+
     /// Puts a file, such as `plain_acl.yml`, in every broker's `conf/`.
     pub fn apache_broker_file(mut self, name: &str, contents: &str) -> Self {
         self.broker_files.push((name.into(), contents.into()));
@@ -128,7 +143,7 @@ impl Setup {
         let Self { target, test, access, broker_settings, broker_files, .. } = self;
         let mut jvms = BTreeMap::new();
         if target.is_mock() {
-            let mock = self.mock.name_servers(self.name_servers).brokers(self.brokers);
+            let mock = self.mock.name_servers(self.name_servers).brokers(self.brokers).proxies(self.proxies);
             let mock = mock.start().await.expect("the mock starts");
             let cluster = Cluster::new(target, test, mock.name_server(), access, Some(mock));
             return OwnCluster {
@@ -166,6 +181,12 @@ impl Setup {
         brokers.iter().for_each(|name| own.spawn_broker(name, name, &[]));
         for name in brokers {
             own.await_ready(name).await;
+        }
+        let proxies = Vec::from_iter((0..self.proxies).map(|index| format!("proxy-{index}")));
+        let settings = Vec::from_iter(self.proxy_settings.iter().map(String::as_str));
+        proxies.iter().for_each(|label| own.spawn_proxy(label, &settings));
+        for label in &proxies {
+            own.await_ready(label).await;
         }
         own
     }
@@ -243,9 +264,28 @@ impl OwnCluster {
 
     /// Starts a 5.x proxy, labelled `proxy`, and returns what to give clients as their name server.
     pub async fn add_proxy(&mut self, settings: &[&str]) -> String {
-        let mut jvm = Jvm::proxy(self.target().version(), self.home("proxy"), self.name_server(), settings);
-        jvm.await_boot().await;
-        self.jvms.entry("proxy".into()).or_insert(jvm).address()
+        self.spawn_proxy("proxy", settings);
+        self.await_ready("proxy").await;
+        self.jvm("proxy").address()
+    }
+
+    /// The gRPC address of one of [`Setup::proxies`], such as `grpc://127.0.0.1:8081`.
+    pub fn proxy_address(&self, label: &str) -> String {
+        if self.target().is_mock() {
+            format!("grpc://{}", self.mock_server(label).address())
+        } else {
+            format!("grpc://127.0.0.1:{}", self.jvms[label].port + 1)
+        }
+    }
+
+    /// That of `proxy-0`.
+    pub fn grpc_address(&self) -> String {
+        self.proxy_address("proxy-0")
+    }
+
+    /// A new port in front of `proxy-0`.
+    pub fn grpc_relay(&self) -> Relay {
+        Relay::to(&self.grpc_address())
     }
 
     /// The Apache server with this label.
@@ -259,6 +299,9 @@ impl OwnCluster {
     }
 
     pub(crate) fn mock_server(&self, label: &str) -> MockServer {
+        if let Some(proxy) = self.mock().proxies().iter().find(|proxy| proxy.name() == label) {
+            return MockServer::clone(proxy);
+        }
         match label.strip_prefix("namesrv-").and_then(|index| index.parse::<usize>().ok()) {
             Some(index) => MockServer::clone(&self.mock().name_servers()[index]),
             None => MockServer::clone(&self.mock().broker(label)),
@@ -281,9 +324,14 @@ impl OwnCluster {
         self.jvms.insert(label.into(), jvm);
     }
 
+    fn spawn_proxy(&mut self, label: &str, settings: &[&str]) {
+        let jvm = Jvm::proxy(self.target().version(), self.home(label), self.name_server(), settings);
+        self.jvms.insert(label.into(), jvm);
+    }
+
     async fn await_ready(&mut self, label: &str) {
         self.jvm(label).await_boot().await;
-        if label.starts_with("namesrv-") || label == "proxy" {
+        if label.starts_with("namesrv-") || label.starts_with("proxy") {
             return;
         }
         let port = format!(":{}", self.jvm(label).port);

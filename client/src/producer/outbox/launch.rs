@@ -125,8 +125,7 @@ impl<R: SentRequest> InFlight<R> {
         let link = self.links.get(broker);
         let first = lane.queued.front_mut().expect("it was planned");
         let ready = if link.added.is_some() { &first.entries } else { &first.entries[..1] };
-        let (count, is_keyless_trial) =
-            topic.keyless.next_request(ready, queue.host(), topic.key_in_header, now);
+        let (count, key_check) = topic.keyless.next_request(ready, &queue, topic.key_in_header, now);
         let mut batch = match count < first.entries.len() {
             true => first.split_front(count),
             false => lane.queued.pop_front().expect("it was planned"),
@@ -140,6 +139,7 @@ impl<R: SentRequest> InFlight<R> {
             self.options.timeout_of(&batch.entries[0].message).max(batch.latest - now),
             batch.earliest - now,
         );
+        let could_fail_over = could_fail_over || self.options.proxies > 1;
         let limit =
             attempt_limit(&batch.history, &self.options, could_fail_over, times, queue.host().round_trip());
         self.last_id += 1;
@@ -153,7 +153,7 @@ impl<R: SentRequest> InFlight<R> {
             was_batch_frame: topic.key_in_header.needs_batch_frame(&batch.entries),
             was_ambiguous: std::mem::replace(&mut batch.history.ambiguous, true),
             is_reply: batch.entries[0].message.kind() == Kind::Reply,
-            is_keyless_trial,
+            key_check,
             meter: topic.meter.clone(),
             sent: now,
             deadline: clock::after(now, limit),

@@ -42,6 +42,7 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::NO_PERMISSION, &["username"], Refusal::BadCredentials),
     (code::NO_PERMISSION, &[], Refusal::Forbidden),
     (code::MESSAGE_ILLEGAL, &["TopicMessageType"], Refusal::WrongMessageType),
+    (code::MESSAGE_ILLEGAL, &["key is missing"], Refusal::NeedsKey),
     (code::MESSAGE_ILLEGAL, &[], Refusal::BadMessage),
     (code::SYSTEM_BUSY, &[], Refusal::Busy),
     (code::FLOW_CONTROL, &[], Refusal::Busy),
@@ -51,20 +52,26 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::NO_BUYER_ID, &[], Refusal::Unavailable),
     (code::NOT_IN_CURRENT_UNIT, &[], Refusal::Unavailable),
     (code::NOT_SUPPORTED, &[], Refusal::Unsupported),
-    (code::SUBSCRIPTION_PARSE_FAILED, &[], Refusal::BadFilter),
+    (code::SUBSCRIPTION_PARSE_FAILED, &[], Refusal::BadArgument),
+    // The group is not bound to the topic, or that is not of type `LITE`.
+    (code::INVALID_PARAMETER, &["not match"], Refusal::BadArgument),
     (code::INVALID_PARAMETER, &[], Refusal::WrongPlace),
     (code::NOT_LEADER_FOR_QUEUE, &[], Refusal::WrongPlace),
     (code::TOPIC_NOT_EXIST, &[], Refusal::NoTopic),
     (code::GROUP_NOT_EXIST, &[], Refusal::NoGroup),
     (code::CONSUMER_NOT_ONLINE, &[], Refusal::NoMembers),
     (code::SUBSCRIPTION_NOT_EXIST, &["group info not exist"], Refusal::NoMembers),
+    (code::SUBSCRIPTION_NOT_EXIST, &[], Refusal::NoSubscription),
+    (code::SUBSCRIPTION_NOT_LATEST, &[], Refusal::NoSubscription),
+    (code::FILTER_DATA_NOT_EXIST, &[], Refusal::NoSubscription),
+    (code::FILTER_DATA_NOT_LATEST, &[], Refusal::NoSubscription),
     (code::QUERY_NOT_FOUND, &[], Refusal::NotFound),
     (code::PULL_NOT_FOUND, &[], Refusal::NotFound),
     (code::POLLING_TIMEOUT, &[], Refusal::NotFound),
     (code::ILLEGAL_OPERATION, &[], Refusal::TooLate),
 ];
 
-fn classify(code: i32, remark: &str) -> Refusal {
+pub(in crate::wire) fn classify(code: i32, remark: &str) -> Refusal {
     let row = REFUSALS
         .iter()
         .find(|(listed, phrases, _)| *listed == code && phrases.iter().all(|phrase| remark.contains(phrase)));
