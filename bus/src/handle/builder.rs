@@ -72,8 +72,8 @@ impl BusBuilder {
         self
     }
 
-    /// Limits the whole of [`shutdown`](Bus::shutdown). Handlers get all of it but the last second, or the
-    /// last quarter if that is less. Default: 10 s.
+    /// Limits the whole of [`shutdown`](Bus::shutdown). Handlers get all of it but about the last second,
+    /// or the last quarter if that is less. Default: 10 s.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
         self.settings.shutdown_timeout = timeout;
         self

@@ -73,6 +73,9 @@ pub(crate) async fn start(
     });
     let hints = *transport.topics.hints.read();
     let queues = transport.route(topic, 1).await?.readable;
+    if queues.is_empty() {
+        return Err(Error::new(ErrorKind::Transport, format!("topic {topic} has no queue that may be read")));
+    }
     reader.assign(&queues, &queues).await?;
 
     let (reading, first) = (reader.clone(), queues.clone());

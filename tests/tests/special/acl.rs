@@ -92,6 +92,15 @@ async fn a_user_who_may_only_subscribe_can_pop(setup: Setup) {
     assert_eq!(closed.start().await.unwrap_err().kind(), ErrorKind::PermissionDenied);
 
     cluster.fill(&queue(OPEN, BROKER_A, 0), ["a", "b", "c", "fails"]).await;
+    let reader = liftmq::PullConsumer::builder(&group).name_server(cluster.name_server()).local_offsets();
+    let reader = reader.credentials(credentials(READER)).request_timeout(PATIENCE).build().unwrap();
+    let first = liftmq::Queue::new(OPEN, BROKER_A, 0);
+    reader.start().await.unwrap();
+    reader.assign([first.clone()], "*").await.unwrap();
+    eventually_eq("the queue's range", 0..4, async || reader.range(&first).await.unwrap()).await;
+    assert_eq!(reader.seek(&first, liftmq::SeekTo::Last).await.unwrap(), 4);
+    reader.shutdown().await.unwrap();
+
     let consumer = popping(OPEN).max_retries(1).retry_delay(SECOND).hook(responses.clone()).build().unwrap();
     consumer.start().await.unwrap();
     let receive = async |count| {
