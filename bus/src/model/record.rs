@@ -46,7 +46,8 @@ pub(crate) fn decode<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> Result<T>
     struct Versioned {
         v: u32,
     }
-    serde_json::from_slice(bytes).map_err(|error| {
+    // Checking the text once is quicker than checking each of its strings.
+    str::from_utf8(bytes).map_err(de::Error::custom).and_then(serde_json::from_str).map_err(|error| {
         let flaw = match serde_json::from_slice(bytes) {
             Ok(Versioned { v }) if v != CURRENT => other_format(what, v),
             _ => format!("{what} cannot be read: {error}"),

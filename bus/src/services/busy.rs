@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use smol_str::SmolStr;
 use tokio::time::{Instant, sleep};
 
-use crate::model::{Error, Origin, Result};
+use crate::model::{Error, Origin, Result, clock};
 
 /// The time between the calls that find out whether a service has room again.
 const PROBE_INTERVAL: Duration = Duration::from_millis(100);
@@ -60,7 +60,8 @@ impl BusyServices {
         if self.try_pass(node, service).is_ok() {
             return Ok(());
         }
-        sleep(PROBE_INTERVAL).await;
+        // Callers that were refused together should not all come back together.
+        sleep(PROBE_INTERVAL.mul_f64(1.0 + clock::random_fraction())).await;
         self.try_pass(node, service)
     }
 

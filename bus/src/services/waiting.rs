@@ -1,10 +1,10 @@
 //! The calls that await a reply. Whatever takes one out of the table ends it, so it ends once.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -46,7 +46,7 @@ pub(crate) struct WaitingCalls {
     transport: Arc<Transport>,
     presence: Arc<Presence>,
     /// By the request's id. None once the node has halted.
-    entries: Mutex<Option<BTreeMap<SmolStr, Box<Entry>>>>,
+    entries: Mutex<Option<FxHashMap<SmolStr, Entry>>>,
 }
 
 /// A call's place in the table, which it leaves when dropped.
@@ -62,7 +62,7 @@ impl WaitingCalls {
         Self {
             transport: transport.clone(),
             presence: presence.clone(),
-            entries: Mutex::new(Some(BTreeMap::new())),
+            entries: Mutex::new(Some(FxHashMap::default())),
         }
     }
 
@@ -93,7 +93,7 @@ impl WaitingCalls {
         holder: &Origin,
     ) -> Result<Place<'a>> {
         let (sender, answer) = oneshot::channel();
-        let entry = Box::new(Entry {
+        let entry = Entry {
             message_type,
             service: request.target().into(),
             trace: request.trace().bare(),
@@ -102,7 +102,7 @@ impl WaitingCalls {
             holder: holder.clone(),
             hops: 0,
             answer: sender,
-        });
+        };
         let limit = self.transport.settings.max_waiting_calls;
         match &mut *self.entries.lock() {
             None => return Err(Error::shut_down()),
@@ -144,9 +144,7 @@ impl WaitingCalls {
         let mut view = self.presence.view();
         loop {
             if let Some(entries) = &mut *self.entries.lock() {
-                let lost = entries.iter().filter(|(_, entry)| self.has_lost(&view, &entry.holder));
-                let lost = Vec::from_iter(lost.map(|(id, _)| id.clone()));
-                for entry in lost.iter().filter_map(|id| entries.remove(id)) {
+                for (_, entry) in entries.extract_if(|_, entry| self.has_lost(&view, &entry.holder)) {
                     let _ = entry.answer.send(Err(self.loss(&entry.holder)));
                 }
             }
