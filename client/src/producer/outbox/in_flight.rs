@@ -211,6 +211,8 @@ impl<R> InFlight<R> {
         let (outcome, members) = (history.outcome(), attempt.batch.entries.len());
         let is_ordered =
             attempt.batch.entries.first().is_some_and(|entry| entry.message.order_hash.is_some());
+        // A proxy says that also while all of a topic's brokers are down, which is waited out.
+        let fault = if self.options.is_grpc() && error.is(Refusal::NoTopic) { Fault::Busy } else { fault };
         if fault == Fault::WrongType
             && is_ordered
             && !self.options.is_grpc()
@@ -269,6 +271,8 @@ impl<R> InFlight<R> {
             Fault::WrongPlace | Fault::Unavailable => Some(FollowUp::RefreshRoute),
             // A master that has lost an election says that it is busy.
             Fault::Busy | Fault::Erred if broker.has_replicas() => Some(FollowUp::RefreshRoute),
+            // That is how a lost broker shows behind a proxy, and its keys may be about to move.
+            Fault::Busy | Fault::Erred if broker.is_behind_proxy() => Some(FollowUp::RefreshRoute),
             _ => None,
         }
     }
