@@ -68,7 +68,7 @@ impl Definition {
         let (switched_at, disabled) = switch(self).max(switch(other));
         let mut unknown = self.unknown.clone();
         for (name, value) in &other.unknown {
-            if unknown.get(name).is_none_or(|ours| ours.to_string() < value.to_string()) {
+            if unknown.get(name).is_none_or(|ours| ours.to_string().cmp(&value.to_string()).is_lt()) {
                 unknown.insert(name.clone(), value.clone());
             }
         }
