@@ -67,7 +67,7 @@ impl SubscriptionSettings {
         Self { handler_timeout, ..self }
     }
 
-    /// Has the brokers pass only publications with this [`label`](Message::label). It makes a
+    /// Has the brokers pass only publications with this [`label`](crate::Message::label). It makes a
     /// subscription of its own, beside any with another label or none.
     pub fn label(self, label: impl Into<String>) -> Self {
         Self { label: Some(label.into()), ..self }
