@@ -1,7 +1,9 @@
 //! A broker. All its state is behind one lock, and each file adds the requests of one subject.
 
+mod access;
 mod backlog;
 mod compaction;
+mod config;
 mod describe;
 mod dispatch;
 mod filter;
@@ -71,6 +73,7 @@ impl Broker {
             name_servers,
             address: SocketAddr::new(shared.settings.advertised_ip(), 0),
             master_is_up: false,
+            replica_is_up: false,
             now: 0,
             next_due: 0,
             alarm: alarm.clone(),
@@ -80,6 +83,8 @@ impl Broker {
             store: store::Store::new(shared.settings.retention),
             compacted: Default::default(),
             policy: Default::default(),
+            notes: config::default_notes(),
+            users: std::array::from_fn(|_| access::Users::new(&shared.settings)),
             offsets: Default::default(),
             members: Default::default(),
             locks: Default::default(),
@@ -126,7 +131,7 @@ impl Broker {
     }
 }
 
-/// A master and its replica share everything here but their members.
+/// A master and its replica share everything here but their members and users.
 pub(crate) struct State {
     name: Arc<str>,
     shared: Arc<Shared>,
@@ -134,6 +139,7 @@ pub(crate) struct State {
     /// The master's.
     address: SocketAddr,
     master_is_up: bool,
+    replica_is_up: bool,
     /// The cluster's time when the lock was taken. It never goes back.
     now: i64,
     next_due: i64,
@@ -145,6 +151,10 @@ pub(crate) struct State {
     store: store::Store,
     compacted: compaction::CompactedQueues,
     policy: policy::Policy,
+    /// Settings that the mock keeps and does not act on.
+    notes: BTreeMap<&'static str, String>,
+    /// By role.
+    users: [access::Users; 2],
     pub offsets: offsets::Offsets,
     pub members: members::MembersByRole,
     pub locks: locks::Locks,
@@ -162,8 +172,9 @@ impl State {
     pub fn started(&mut self, role: Role, address: SocketAddr) {
         let zone = self.shared.settings.zones.get(&*self.name);
         for name_server in &self.name_servers {
-            name_server.register_broker(&self.name, zone, role as i64, address);
+            name_server.register_broker(&self.name, self.cluster(), zone, role as i64, address);
         }
+        self.replica_is_up |= role == Role::Replica;
         if role == Role::Master {
             (self.address, self.master_is_up) = (address, true);
             self.topics.keys().for_each(|topic| self.register_topic(topic));
@@ -173,6 +184,7 @@ impl State {
 
     pub fn stopped(&mut self, role: Role) {
         self.name_servers.iter().for_each(|server| server.unregister_broker(&self.name, role as i64));
+        self.replica_is_up &= role != Role::Replica;
         if role == Role::Master {
             self.master_is_up = false;
             self.locks.clear();
@@ -211,6 +223,10 @@ impl State {
         self.wake_all_pops();
         self.wake_lite_pops();
         self.expire_pulls();
+    }
+
+    fn cluster(&self) -> &str {
+        self.shared.settings.cluster_of(&self.name)
     }
 
     pub fn now(&self) -> i64 {
