@@ -1,10 +1,11 @@
 //! Nodes and messages for the tests.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::Arc;
 
 use liftmq::{Admin, Client};
-use liftmq_bus::{Bus, BusBuilder, Error, ErrorKind, Message, Request, Service};
+use liftmq_bus::{Bus, BusBuilder, Error, ErrorKind, Message, NodeEvent, Request, Service};
 use liftmq_tests::{Cluster, PATIENCE, eventually_eq, eventually_some};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -49,15 +50,43 @@ pub fn patient(name_server: &str, bus: &str, app: &str, node: &str) -> BusBuilde
 pub struct Rig {
     pub cluster: Cluster,
     pub name: String,
+    /// What its nodes are given as their name server.
+    pub address: String,
+    /// How many queues each node has of a group, by group and node.
+    pub shares: Arc<Mutex<BTreeMap<(String, String), usize>>>,
 }
 
 impl Rig {
     pub fn new(cluster: &Cluster) -> Self {
-        Self { cluster: cluster.clone(), name: cluster.unique("b") }
+        let (name, address) = (cluster.unique("b"), cluster.name_server().to_owned());
+        crate::proxy::interpose_if_asked(Self {
+            cluster: cluster.clone(),
+            name,
+            address,
+            shares: Arc::default(),
+        })
     }
 
     pub fn builder(&self, app: &str, node: &str) -> BusBuilder {
-        patient(self.cluster.name_server(), &self.name, app, node)
+        let (shares, name) = (self.shares.clone(), node.to_owned());
+        patient(&self.address, &self.name, app, node).on_event(move |event| {
+            if let NodeEvent::Client {
+                group, event: liftmq::Event::AssignmentChanged { queues, .. }, ..
+            } = event
+            {
+                shares.lock().insert((group, name.clone()), queues.len());
+            }
+        })
+    }
+
+    /// Waits until the group's two members have this many queues each, so that none changes hands.
+    pub async fn await_balance(&self, group: &str, queues: usize) {
+        let shares = async || {
+            Vec::from_iter(
+                self.shares.lock().iter().filter(|(key, _)| key.0 == group).map(|(_, queues)| *queues),
+            )
+        };
+        eventually_eq("the members' queues", [queues; 2], shares).await;
     }
 
     pub async fn node(&self, app: &str, node: &str) -> Bus {
@@ -118,19 +147,38 @@ impl<T> Seen<T> {
         self.0.lock().len()
     }
 
+    /// Takes the oldest item.
+    pub fn take(&self) -> Option<T> {
+        let mut items = self.0.lock();
+        (!items.is_empty()).then(|| items.remove(0))
+    }
+
     /// Waits for the oldest item, and takes it.
     pub async fn next(&self) -> T {
-        eventually_some("a handler is called", async || {
-            let mut items = self.0.lock();
-            (!items.is_empty()).then(|| items.remove(0))
-        })
-        .await
+        eventually_some("a handler is called", async || self.take()).await
     }
 }
 
 impl<T: Clone> Seen<T> {
     pub fn all(&self) -> Vec<T> {
         self.0.lock().clone()
+    }
+}
+
+impl Seen<NodeEvent> {
+    /// For a builder's `on_event`.
+    pub fn listener(&self) -> impl Fn(NodeEvent) + Send + Sync + use<> {
+        let seen = self.clone();
+        move |event| seen.push(event)
+    }
+
+    /// Waits for an event of which `read` makes something, and takes it with all before it.
+    pub async fn until<T>(&self, read: impl Fn(NodeEvent) -> Option<T>) -> T {
+        loop {
+            if let Some(found) = read(self.next().await) {
+                return found;
+            }
+        }
     }
 }
 

@@ -108,7 +108,7 @@ impl Consume {
         let (client, admin, interrupted) = (&target.client, target.admin().await?, interrupt::listen()?);
         let opening = async {
             // A member would wait for a missing topic, which here is more likely a slip of the keyboard.
-            let route = Route::watch(client, &self.topic).await?;
+            let route = Route::watch(&admin, &self.topic).await?;
             let needs_ranges = self.last.is_some() || self.exit_at_end;
             let ranges = if needs_ranges { self.ranges(&admin, &route).await? } else { Vec::new() };
             let ends =

@@ -3,10 +3,9 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use liftmq::{Client, DefaultProducer, PullConsumer, Queue};
+use liftmq::{Admin, Client, DefaultProducer, Queue};
 use tokio::sync::mpsc;
 
-use super::TOOLS_GROUP;
 use crate::failure::Result;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -32,17 +31,14 @@ pub struct Route {
 
 impl Route {
     /// Looks again in the background, so that a silent name server holds up no message.
-    pub async fn watch(client: &Client, topic: &str) -> Result<Self> {
-        let scout =
-            PullConsumer::builder(TOOLS_GROUP).client(client).on_event(drop).local_offsets().build()?;
-        scout.start().await?;
-        let (first_seen_at, queues) = (SystemTime::now(), scout.queues(topic).await?);
-        let ((sender, updates), topic) = (mpsc::channel(1), topic.to_owned());
+    pub async fn watch(admin: &Admin, topic: &str) -> Result<Self> {
+        let (first_seen_at, queues) = (SystemTime::now(), admin.route(topic).await?.readable);
+        let ((sender, updates), admin, topic) = (mpsc::channel(1), admin.clone(), topic.to_owned());
         tokio::spawn(async move {
             while !sender.is_closed() {
                 tokio::time::sleep(INTERVAL).await;
-                if let Ok(queues) = scout.queues(&topic).await {
-                    let _ = sender.try_send(queues);
+                if let Ok(route) = admin.route(&topic).await {
+                    let _ = sender.try_send(route.readable);
                 }
             }
         });

@@ -9,6 +9,7 @@ use rand::rngs::StdRng;
 use super::*;
 use crate::fixtures::{for_seeds, handler_options, item, route, timeout};
 use crate::model::{Classifier, Handler, Handlers, Item, Page};
+use crate::settings::Style;
 
 const SPAN: usize = 40;
 const PAGE: u64 = 12;

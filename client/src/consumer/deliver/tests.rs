@@ -9,6 +9,7 @@ use rand::rngs::StdRng;
 use super::*;
 use crate::fixtures::{for_seeds, handler_options, item, route, timeout};
 use crate::model::Page;
+use crate::settings::Style;
 
 const BUDGET: usize = 1 << 20;
 const HUNG: usize = 0;
