@@ -140,7 +140,7 @@ impl Run {
             queue_id,
             offset,
         };
-        let handle = PopHandle { queue: request.queue.beside(TOPIC, id), visible_at, checkpoint };
+        let handle = PopHandle::new(request.queue.beside(TOPIC, id), visible_at, checkpoint);
         PoppedRecord { record: record(offset as u64), handle, earlier_deliveries: 0, was_packed: false }
     }
 
@@ -152,7 +152,7 @@ impl Run {
                 let page = result.map(|()| {
                     let count = self.dice.random_range(0..=request.most);
                     let records = (0..count).map(|_| self.pop(&request, visible_at)).collect();
-                    PopPage { records, has_backlog: self.dice.random_bool(0.8), unreadable: None }
+                    PopPage { records, has_backlog: self.dice.random_bool(0.8), flaw: None }
                 });
                 Reply::Pop(poll, page, self.now - sent)
             }
