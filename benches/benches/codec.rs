@@ -2,6 +2,7 @@ use std::hint::black_box;
 
 use bytes::Bytes;
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
+use liftmq_benches::shape::Shape;
 use liftmq_benches::sink;
 use liftmq_remoting::protocol::batch::BatchWriter;
 use liftmq_remoting::protocol::command::{SendReply, Wire};
@@ -44,7 +45,7 @@ fn messages(criterion: &mut Criterion) {
             batch.finish(Into::into)
         });
     });
-    let reply = Bytes::from(sink::record_of(&sink::topic("codec", 8, 128)).repeat(32));
+    let reply = Bytes::from(sink::record_of(&sink::topic("codec", 8, 128, Shape::Bare)).repeat(32));
     group.bench_function("decode and check records", |bencher| {
         bencher.iter(|| {
             let mut rest = reply.clone();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use liftmq_benches::drive::{Driver, Liftmq, Load};
+use liftmq_benches::shape::Shape;
 use liftmq_benches::sink;
 
 const MODES: [(&str, &str); 6] = [
@@ -16,7 +17,7 @@ const MODES: [(&str, &str); 6] = [
 ];
 
 fn main() -> anyhow::Result<()> {
-    let (address, topic) = (sink::start()?, sink::topic("send", 8, 128));
+    let (address, topic) = (sink::start()?, sink::topic("send", 8, 128, Shape::Bare));
     let measure = |settings: &str| {
         let line = format!("liftmq send --name-server {address} --topic {topic} {settings}");
         let mut driver = Liftmq::start(&Load::try_parse_from(line.split_whitespace())?)?;

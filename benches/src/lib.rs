@@ -3,5 +3,6 @@
 
 pub mod compare;
 pub mod drive;
+pub mod shape;
 pub mod sink;
 pub mod wire;

@@ -18,6 +18,9 @@ fn main() -> anyhow::Result<()> {
     match Command::parse() {
         Command::Run(options) => compare::run(&options),
         Command::Liftmq(load) => drive::serve(&load, drive::Liftmq::start(&load)?),
+        Command::Bare(load) if load.work == drive::Work::Pop => {
+            drive::serve(&load, drive::BarePop::start(&load)?)
+        }
         Command::Bare(load) => drive::serve(&load, drive::Bare::start(&load)?),
         Command::Sink => {
             println!("{}", sink::start()?);

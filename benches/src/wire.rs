@@ -8,18 +8,19 @@ use liftmq_remoting::protocol::Frame;
 use liftmq_remoting::protocol::command::{Command, GetRoute, MASTER_ID};
 use liftmq_remoting::transport::parse_reply;
 
+pub const BROKER: &str = "broker-a";
 /// What a 5.x broker adds to a single send, and liftmq to each message of a batch.
 pub const STAMP: &str = "CLUSTER\x01DefaultCluster\x02MSG_REGION\x01DefaultRegion\x02TRACE_ON\x01true\x02";
 
 /// Reads a socket a buffer at a time, and hands out whole frames without copying them.
-pub struct Frames {
-    socket: TcpStream,
+pub struct Frames<S = TcpStream> {
+    pub socket: S,
     buffer: Vec<u8>,
     filled: usize,
 }
 
-impl Frames {
-    pub fn new(socket: TcpStream) -> Self {
+impl<S: Read> Frames<S> {
+    pub fn new(socket: S) -> Self {
         Self { socket, buffer: vec![0; 256 * 1024], filled: 0 }
     }
 

@@ -4,6 +4,7 @@ use std::alloc::System;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use liftmq::{DefaultProducer, Message, PullConsumer, PushConsumer, StartFrom};
+use liftmq_benches::shape::Shape;
 use liftmq_benches::sink;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use tokio::sync::Notify;
@@ -23,8 +24,8 @@ async fn allocations_each(work: impl Future<Output = ()>) -> f64 {
 
 /// One test, because the count is of the whole process.
 #[tokio::test]
-async fn messages_cost_no_allocation_but_a_handlers_future() {
-    let (address, topic) = (sink::start().unwrap(), sink::topic("count", 8, 128));
+async fn messages_cost_no_allocation_but_for_long_properties_and_a_handlers_future() {
+    let (address, topic) = (sink::start().unwrap(), sink::topic("count", 8, 512, Shape::App));
 
     let producer = DefaultProducer::builder("count")
         .name_server(&address)
@@ -48,6 +49,19 @@ async fn messages_cost_no_allocation_but_a_handlers_future() {
     let sending = sending.await;
     assert!(sending < 0.25, "{sending} allocations for each send");
 
+    let mut deliveries = Vec::with_capacity(MESSAGES);
+    let sending = allocations_each(async {
+        for number in 0..MESSAGES as u64 {
+            let message = Shape::App.dress(Message::new(&topic, &[b'x'; 512][..]), number);
+            deliveries.push(producer.send_async(message).await.unwrap());
+        }
+        for delivery in deliveries {
+            delivery.await.unwrap();
+        }
+    });
+    let sending = sending.await;
+    assert!(sending < 1.25, "{sending} allocations for each send with a key and properties");
+
     let builder = PullConsumer::builder("count")
         .name_server(&address)
         .subscribe(&topic, "*")
@@ -69,7 +83,8 @@ async fn messages_cost_no_allocation_but_a_handlers_future() {
         .name_server(&address)
         .subscribe(&topic, "*")
         .start_from(StartFrom::First);
-    let consumer = builder.handler(|_| async {
+    let consumer = builder.handler(|message: liftmq::Received| async move {
+        assert!(message.tag().and(message.keys().next()).and(message.property("tenant")).is_some());
         if HANDLED.fetch_add(1, Ordering::Relaxed) == MESSAGES {
             ENOUGH.notify_one();
         }

@@ -4,6 +4,7 @@ use std::alloc::System;
 use std::time::Duration;
 
 use liftmq::{PullConsumer, StartFrom};
+use liftmq_benches::shape::Shape;
 use liftmq_benches::sink;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -25,7 +26,7 @@ async fn a_commit_after_each_message_keeps_memory_flat() {
     let builder = PullConsumer::builder("count")
         .name_server(sink::start().unwrap())
         .request_timeout(Duration::from_secs(60))
-        .subscribe(sink::topic("count", 1, 16), "*")
+        .subscribe(sink::topic("count", 1, 16, Shape::Bare), "*")
         .start_from(StartFrom::First)
         .commit_interval(Duration::from_secs(3600));
     let mut consumer = builder.build().unwrap();

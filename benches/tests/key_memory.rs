@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use liftmq::{PushConsumer, StartFrom};
+use liftmq_benches::shape::Shape;
 use liftmq_benches::sink;
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 
@@ -20,7 +21,7 @@ async fn ever_new_keys_keep_memory_flat() {
     let builder = PushConsumer::builder("count")
         .name_server(sink::start().unwrap())
         .request_timeout(Duration::from_secs(60))
-        .subscribe(sink::topic("count", 1, 16), "*")
+        .subscribe(sink::topic("count", 1, 16, Shape::Bare), "*")
         .start_from(StartFrom::First)
         .broadcast()
         .orderly_by(|_| Some(LAST_KEY.fetch_add(1, Ordering::Relaxed)))

@@ -73,6 +73,11 @@ pub fn connect(address: SocketAddr) -> Option<Connecting> {
     networks.iter().find_map(|network| network.connect(address))
 }
 
+/// Whether this thread has a network in memory, and so probably a paused clock.
+pub fn is_running() -> bool {
+    SIMULATION.with_borrow(Simulation::is_running)
+}
+
 /// Whether this thread runs an application's test, which sleeps through hours and should not pay for
 /// the requests of an idle client. A seeded run tests the client itself, so there it is false.
 pub fn skips_idle_time() -> bool {

@@ -33,12 +33,16 @@ func resolver(o *options) primitive.NsResolver {
 }
 
 func startProducer(o *options, selector producer.QueueSelector) (rocketmq.Producer, error) {
+	threshold := math.MaxInt32
+	if o.compresses {
+		threshold = 4096
+	}
 	client, err := rocketmq.NewProducer(
 		producer.WithNsResolver(resolver(o)),
 		producer.WithGroupName("liftmq-bench-go"),
 		producer.WithQueueSelector(selector),
 		producer.WithSendMsgTimeout(sendTimeout),
-		producer.WithCompressMsgBodyOverHowmuch(math.MaxInt32),
+		producer.WithCompressMsgBodyOverHowmuch(threshold),
 	)
 	if err != nil {
 		return nil, err

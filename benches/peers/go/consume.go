@@ -31,6 +31,11 @@ func (w *consumeWork) round(length time.Duration) (result, error) {
 	backlogCounted := make(chan struct{})
 	client, err := startConsumer(w.options, w.threads, w.batch, consumer.ConsumeFromFirstOffset,
 		func(messages []*primitive.MessageExt) {
+			for _, message := range messages {
+				if w.isApp && (message.GetTags() == "" || message.GetKeys() == "" || message.GetProperty("tenant") == "") {
+					panic("a message lacks its tag, key or property")
+				}
+			}
 			after := counted.Add(int64(len(messages)))
 			before := after - int64(len(messages))
 			if before == 0 {

@@ -9,6 +9,7 @@ import (
 )
 
 const usage = `usage: WORK --name-server ADDR --topic TOPIC [--size BYTES] [--warmup-secs S] [--round-secs S] [--threads N]
+       [--body FILE] [--shape bare|app] [--compress true]
   send    [--mode async|sync|oneway|batch|ordered] [--in-flight N] [--batch N] [--keys N] [--rate R]
   consume [--batch N] [--backlog N]
   latency --rate R`
@@ -18,6 +19,8 @@ type options struct {
 	work, nameServer, topic string
 	size                    int
 	warmup, round           time.Duration
+	body                    []byte // Shared by all messages, so that the driver's own allocation stays out of the result.
+	isApp, compresses       bool
 	given                   map[string]string
 }
 
@@ -37,6 +40,15 @@ func parseOptions(args []string) *options {
 	o.nameServer = o.text("--name-server", "")
 	o.topic = o.text("--topic", "")
 	o.size = o.count("--size", 128)
+	o.body = randomBody(o.size)
+	if _, found := o.given["--body"]; found {
+		var err error
+		if o.body, err = os.ReadFile(o.text("--body", "")); err != nil {
+			refuse("%v", err)
+		}
+	}
+	o.isApp = o.text("--shape", "bare") == "app"
+	o.compresses = o.text("--compress", "false") == "true"
 	o.warmup = o.seconds("--warmup-secs", "2")
 	o.round = o.seconds("--round-secs", "3")
 	return o

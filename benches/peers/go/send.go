@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"strconv"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -21,9 +22,8 @@ type sendWork struct {
 	rate    int // Zero for as fast as the window allows.
 	keys    []string
 	window  chan struct{}
-	// Shared by all messages, so that the driver's own allocation stays out of the result.
-	body   []byte
-	client rocketmq.Producer
+	lastKey atomic.Int64
+	client  rocketmq.Producer
 	// A flag, so that the callers need not read the clock for each message.
 	running atomic.Bool
 }
@@ -34,7 +34,6 @@ func newSendWork(o *options) *sendWork {
 		mode:    o.text("--mode", "async"),
 		threads: o.count("--threads", 1),
 		batch:   1,
-		body:    randomBody(o.size),
 	}
 	switch w.mode {
 	case "sync", "oneway":
@@ -156,5 +155,15 @@ func (w *sendWork) drain() {
 
 // message avoids NewMessage, which allocates a property map that a batched message never uses.
 func (w *sendWork) message() *primitive.Message {
-	return &primitive.Message{Topic: w.topic, Body: w.body}
+	message := &primitive.Message{Topic: w.topic, Body: w.body}
+	if w.isApp {
+		message.WithProperties(map[string]string{
+			primitive.PropertyTags: "paid",
+			primitive.PropertyKeys: "order-" + strconv.FormatInt(1_000_000_000+w.lastKey.Add(1), 10),
+			"traceparent":          "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01",
+			"tenant":               "acme-retail",
+			"content-type":         "application/json",
+		})
+	}
+	return message
 }

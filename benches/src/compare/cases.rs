@@ -6,13 +6,18 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::server::Kind;
+use crate::shape::Shape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Client {
     Liftmq,
+    /// With the features `metrics` and `otel`.
+    LiftmqTelemetry,
     Java,
     JavaGrpc,
     Go,
+    /// The crate `rocketmq-client-rust`.
+    Rust,
     Bare,
 }
 
@@ -22,7 +27,9 @@ impl fmt::Display for Client {
             Self::Liftmq => "liftmq",
             Self::Java => "Java",
             Self::JavaGrpc => "Java (gRPC)",
+            Self::LiftmqTelemetry => "liftmq with metrics",
             Self::Go => "Go",
+            Self::Rust => "Rust crate",
             Self::Bare => "bare socket",
         })
     }
@@ -34,6 +41,8 @@ pub struct Entrant {
     pub queues: u32,
     /// Its rounds are this many times as long as the others'.
     pub length: f64,
+    /// Its round trip to the servers takes 20 ms.
+    pub is_far: bool,
 }
 
 impl fmt::Display for Entrant {
@@ -49,6 +58,7 @@ pub struct Case {
     pub title: &'static str,
     pub work: &'static str,
     pub size: usize,
+    pub shape: Shape,
     pub entrants: Vec<Entrant>,
 }
 
@@ -65,7 +75,7 @@ impl Case {
 }
 
 fn entrant(&(client, settings): &(Client, &'static str)) -> Entrant {
-    Entrant { client, settings, queues: 8, length: 1.0 }
+    Entrant { client, settings, queues: 8, length: 1.0, is_far: false }
 }
 
 #[rustfmt::skip]
@@ -73,22 +83,23 @@ pub fn all() -> Vec<Case> {
     use Client::*;
     let mut cases = Vec::new();
     for server in [Kind::Sink, Kind::Broker] {
+        cases.extend(as_applications_do(server));
         let mut add = |server, name, title, work, size, entrants: &[(Client, &'static str)]| {
-            cases.push(Case { server, is_scale: false, name, title, work, size, entrants: entrants.iter().map(entrant).collect() });
+            cases.push(Case { server, is_scale: false, name, title, work, size, shape: Shape::Bare, entrants: entrants.iter().map(entrant).collect() });
         };
         let fresh = |size| if server == Kind::Sink { server } else { Kind::FreshBroker(size) };
         let callers = [
             (Liftmq, "--mode sync --threads 64"),
             (Java, "--mode sync --threads 64"),
             (Go, "--mode sync --threads 64"),
+            (Rust, "--threads 64"),
         ];
 
         add(server, "consume", "`PushConsumer`, one message a call", "consume", 128, &[
             (Liftmq, ""),
-            (Liftmq, "--one-thread"),
             (Java, "-Xmx1g --batch 32 --threads 2"),
-            (Java, "-Xmx1g --batch 32 --threads 1"),
             (Go, "--batch 32 --threads 8"),
+            (Rust, "--batch 32 --threads 8"),
             (Bare, "--in-flight 32"),
         ]);
         if server == Kind::Broker {
@@ -119,6 +130,7 @@ pub fn all() -> Vec<Case> {
             (Liftmq, "--mode sync"),
             (Java, "--mode sync"),
             (Go, "--mode sync"),
+            (Rust, ""),
             (Bare, "--in-flight 1"),
         ]);
         add(server, "callers", "64 tasks that each await `send`", "send", 128, &callers);
@@ -137,11 +149,12 @@ pub fn all() -> Vec<Case> {
         ]);
         add(server, "async-128", "`send_async` against the peers' batching, 128 B", "send", 128, &[
             (Liftmq, "--in-flight 8192"),
-            (Liftmq, "--in-flight 8192 --one-thread"),
+            
             (Java, "--mode batch --batch 1024 --in-flight 8"),
             (Java, "--mode auto-batch --batch 256 --in-flight 8192"),
             (Go, "--mode batch --batch 256 --in-flight 16"),
             (Go, "--mode batch --batch 1024 --in-flight 8"),
+            (Rust, "--batch 1024 --threads 8"),
             (Bare, "--batch 1024 --in-flight 8"),
         ]);
         add(fresh(1024), "async-1k", "The same, 1 KiB", "send", 1024, &[
@@ -158,11 +171,80 @@ pub fn all() -> Vec<Case> {
         ]);
         if server == Kind::Broker {
             let limits = [(Bare, "--batch 64 --in-flight 1"), (Bare, "--batch 32 --in-flight 2")];
+            add(Kind::PopBroker, "pop", "A POP handler", "pop", 128, &[
+                (Liftmq, ""),
+                (Java, "-Xmx1g -Drocketmq.serialize.type=JSON --batch 32 --threads 2"),
+                (Bare, "--in-flight 1"),
+                (Bare, "--in-flight 4"),
+            ]);
             add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
     }
     cases.extend(grpc());
     cases.extend(scale());
+    cases
+}
+
+/// Messages with a tag, a key, properties and JSON; security and telemetry; and a distant broker.
+#[rustfmt::skip]
+fn as_applications_do(server: Kind) -> Vec<Case> {
+    use Client::*;
+    let case = |name, title, work, size, entrants: &[(Client, &'static str)]| {
+        Case { server, is_scale: false, name, title, work, size, shape: Shape::App, entrants: entrants.iter().map(entrant).collect() }
+    };
+    // liftmq is entered once more, next door.
+    let far = |name, title, work, entrants: &[(Client, &'static str)], near| {
+        let far = entrants.iter().map(|one| Entrant { is_far: true, ..entrant(one) });
+        Case { shape: Shape::Bare, entrants: far.chain([entrant(&(Liftmq, near))]).collect(), ..case(name, title, work, 128, &[]) }
+    };
+    let mut cases = vec![
+        case("consume-app", "Consuming, and reading a tag, a key and a property", "consume", 512, &[
+            (Liftmq, ""),
+            (Java, "-Xmx1g --batch 32 --threads 2"),
+            (Go, "--batch 32 --threads 8"),
+            (Rust, "--batch 32 --threads 8"),
+            (Bare, "--in-flight 32"),
+        ]),
+        case("app", "Sends with a tag, a key, three properties and 512 B of JSON", "send", 512, &[
+            (Liftmq, "--in-flight 4096"),
+            (Java, "--mode batch --batch 256 --in-flight 16"),
+            (Go, "--mode batch --batch 256 --in-flight 16"),
+            (Rust, "--batch 256 --threads 16"),
+            (Bare, "--batch 256 --in-flight 16"),
+        ]),
+    ];
+    cases.extend(if server == Kind::Sink { vec![
+        case("app-32k", "The same with 32 KiB of JSON, compressed, from one task", "send", 32_768, &[
+            (Liftmq, "--compress true --in-flight 64"),
+            (Java, "--compress true --mode async --in-flight 64 --executors stock"),
+            (Go, "--compress true --mode async --in-flight 64"),
+        ]),
+        case("secure", "Those sends at 512 B, with TLS and ACL", "send", 512, &[
+            (Liftmq, "--in-flight 4096 --secure"),
+            (Liftmq, "--in-flight 4096"),
+            (Java, "-Dtls.enable=true --mode batch --batch 256 --in-flight 16 --secure"),
+        ]),
+        case("telemetry", "The same with metrics and spans", "send", 512, &[
+            (Liftmq, "--in-flight 4096"),
+            (LiftmqTelemetry, "--in-flight 4096"),
+            (LiftmqTelemetry, "--in-flight 4096 --sample-one-in 100"),
+            (LiftmqTelemetry, "--in-flight 4096 --sample-one-in 1"),
+            (Java, "--mode batch --batch 256 --in-flight 16 --sample-one-in 100"),
+        ]),
+    ] } else { vec![
+        far("far-consume", "Consuming from 20 ms away", "consume", &[
+            (Liftmq, ""),
+            (Java, "-Xmx1g --batch 32 --threads 2"),
+            (Go, "--batch 32 --threads 8"),
+            (Bare, "--in-flight 1024"),
+        ], ""),
+        far("far-send", "Sends to a broker 20 ms away", "send", &[
+            (Liftmq, "--in-flight 16384"),
+            (Java, "--mode batch --batch 1024 --in-flight 16"),
+            (Go, "--mode batch --batch 1024 --in-flight 16"),
+            (Bare, "--batch 1024 --in-flight 16"),
+        ], "--in-flight 8192"),
+    ] });
     cases
 }
 
@@ -172,7 +254,7 @@ fn grpc() -> Vec<Case> {
     use Client::{JavaGrpc, Liftmq};
     let case = |name, title, work, entrants: &[(Client, &'static str)]| {
         let entrants = entrants.iter().map(|one| Entrant { length: 2.0, ..entrant(one) }).collect();
-        Case { server: Kind::Proxy, is_scale: false, name, title, work, size: 128, entrants }
+        Case { server: Kind::Proxy, is_scale: false, name, title, work, size: 128, shape: Shape::Bare, entrants }
     };
     vec![
         case("consume", "`PushConsumer`, one message a call", "consume", &[
@@ -201,6 +283,7 @@ fn scale() -> Vec<Case> {
         title,
         work,
         size: 128,
+        shape: Shape::Bare,
         entrants,
     };
     let ours = |settings| entrant(&(Client::Liftmq, settings));

@@ -5,12 +5,16 @@ use std::fmt::Write;
 use super::cases::Client;
 use super::report::{Outcome, rounded};
 
-const CLIENTS: [(Client, &str); 3] =
-    [(Client::Liftmq, "#d9480f"), (Client::Java, "#4263eb"), (Client::Go, "#0c8599")];
+const CLIENTS: [(Client, &str); 4] = [
+    (Client::Liftmq, "#d9480f"),
+    (Client::Java, "#4263eb"),
+    (Client::Go, "#0c8599"),
+    (Client::Rust, "#868e96"),
+];
 const COLUMNS: [(&str, &str); 2] = [("broker/", "On a real broker"), ("sink/", "Against the sink")];
-const CASES: [&str; 5] = ["async-128", "callers", "ordered", "unbatched", "consume"];
+const CASES: [&str; 5] = ["app", "consume-app", "callers", "ordered", "unbatched"];
 const COLUMN_WIDTH: usize = 470;
-const LABEL_WIDTH: usize = 50;
+const LABEL_WIDTH: usize = 70;
 const LONGEST_BAR: f64 = 320.0;
 const BAR_HEIGHT: usize = 17;
 const ROW_HEIGHT: usize = 36 + CLIENTS.len() * BAR_HEIGHT;

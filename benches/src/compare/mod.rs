@@ -2,6 +2,7 @@
 
 mod cases;
 mod chart;
+mod distance;
 mod process;
 mod report;
 mod server;
@@ -15,6 +16,7 @@ use report::{Entry, Outcome};
 use server::{Kind, Server};
 
 use crate::drive::Round;
+use crate::shape::Shape;
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -68,7 +70,7 @@ fn run_case(case: &Case, server: &Server, options: &Options) -> Result<Outcome> 
     for entrant in &case.entrants {
         let (topic, backlog) = server.prepare_topic(case, entrant)?;
         let mut process =
-            Process::driver(entrant.client, &arguments(case, entrant, server, &topic, backlog, options))?;
+            Process::driver(entrant.client, &arguments(case, entrant, server, &topic, backlog, options)?)?;
         process.read_line().with_context(|| format!("{entrant} did not get ready"))?;
         running.push((process, topic, Entry::new(entrant)));
     }
@@ -102,22 +104,31 @@ fn arguments(
     topic: &str,
     backlog: Option<u64>,
     options: &Options,
-) -> Vec<String> {
+) -> Result<Vec<String>> {
     // A proxy is warmed up by its clients, each with its own kind of request.
     let warmup = match entrant.client {
         Client::JavaGrpc => 2.5 * options.jvm_warmup_secs,
         Client::Java => options.jvm_warmup_secs,
+        // The broker has served no pop yet.
+        Client::Liftmq if case.work == "pop" => options.jvm_warmup_secs,
         _ if server.kind == Kind::Proxy => options.jvm_warmup_secs,
         _ => 1.0,
     };
     let (work, size, round) = (case.work, case.size, options.round_secs * entrant.length);
-    let (name_server, settings) = (server.address(), entrant.settings);
-    let backlog = backlog.map(|count| format!("--backlog {count}")).unwrap_or_default();
+    let name_server = server.address(entrant.is_far)?;
+    let mut settings =
+        entrant.settings.replace("--secure", &format!("--secure {}", server.certificate_file()?));
+    if let Some(count) = backlog {
+        settings += &format!(" --backlog {count}");
+    }
+    if case.shape == Shape::App {
+        settings += &format!(" --shape app --body {}", server.body_file(size)?);
+    }
     let line = format!(
-        "{work} --name-server {name_server} --topic {topic} --size {size} --warmup-secs {warmup} --round-secs {round} {backlog} {settings}"
+        "{work} --name-server {name_server} --topic {topic} --size {size} --warmup-secs {warmup} --round-secs {round} {settings}"
     );
     // JVM flags go before the work's name.
-    let (flags, rest): (Vec<_>, Vec<_>) =
-        line.split_whitespace().map(str::to_owned).partition(|word| word.starts_with("-X"));
-    [flags, rest].concat()
+    let is_for_jvm = |word: &String| word.starts_with("-X") || word.starts_with("-D");
+    let (flags, rest): (Vec<_>, Vec<_>) = line.split_whitespace().map(str::to_owned).partition(is_for_jvm);
+    Ok([flags, rest].concat())
 }

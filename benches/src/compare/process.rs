@@ -13,12 +13,21 @@ pub struct Process {
     output: BufReader<ChildStdout>,
 }
 
+/// A program that `benches/compare` has built, by its path from this one.
+fn beside(path: &str) -> Result<Command> {
+    Ok(Command::new(std::env::current_exe()?.with_file_name(path)))
+}
+
 impl Process {
     pub fn driver(client: Client, arguments: &[String]) -> Result<Self> {
         let own =
             |subcommand| Self::spawn(Command::new(std::env::current_exe()?).arg(subcommand).args(arguments));
         match client {
             Client::Liftmq => own("liftmq"),
+            Client::LiftmqTelemetry => {
+                Self::spawn(beside("liftmq-compare-telemetry")?.arg("liftmq").args(arguments))
+            }
+            Client::Rust => Self::spawn(beside("../rust-bench/release/rust-bench")?.args(arguments)),
             Client::Bare => own("bare"),
             Client::Java => Self::versioned("java-bench", arguments),
             Client::JavaGrpc => Self::spawn(Command::new(SCRIPT).arg("grpc-bench").args(arguments)),

@@ -31,6 +31,9 @@ impl Entry {
         if entrant.queues != 8 {
             let _ = write!(settings, " ({} queues)", entrant.queues);
         }
+        if entrant.is_far {
+            settings += " (20 ms away)";
+        }
         if entrant.length != 1.0 {
             let _ = write!(settings, " (rounds {} times as long)", entrant.length);
         }
@@ -85,7 +88,9 @@ impl Outcome {
     }
 
     fn peers(&self) -> impl Iterator<Item = &Entry> {
-        self.entries.iter().filter(|entry| !matches!(entry.client, Client::Liftmq | Client::Bare))
+        self.entries
+            .iter()
+            .filter(|entry| !matches!(entry.client, Client::Liftmq | Client::LiftmqTelemetry | Client::Bare))
     }
 
     /// Whether clients were let go as fast as they could, and there was one to compare with.
@@ -105,7 +110,7 @@ pub fn rounded(value: f64) -> String {
 /// Every entry of one case.
 pub fn details(outcome: &Outcome) -> String {
     let mut table = format!("### {}: {}\n\n", outcome.id, outcome.title);
-    table += "| Client | Settings | Messages a second | Slowest to fastest round | CPU a message | Cores | Of them, the JIT | Peak memory | Failed | p50, p99, p99.9 |\n";
+    table += "| Client | Settings | Messages a second | Slowest to fastest round | CPU a message | Cores | Of them, the JIT | Peak memory | Failed | p50, p99, p99.9; or the longest poll |\n";
     table += "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|\n";
     for entry in &outcome.entries {
         let rates = entry.sorted(rate);
@@ -114,8 +119,9 @@ pub fn details(outcome: &Outcome) -> String {
         let cores = entry.median(|round| Some(round.cpu_seconds / round.seconds)).unwrap_or(0.0);
         let jit = entry.median(|round| Some(round.jit_seconds / round.seconds)).unwrap_or(0.0);
         let failed: u64 = entry.rounds.iter().map(|round| round.failed).sum();
-        let latencies =
-            entry.latencies().map(|all| format!("{} µs", all.map(rounded).join(" / "))).unwrap_or_default();
+        let longest_poll = entry.sorted(|round| round.longest_poll_us).pop().map(rounded);
+        let times = entry.latencies().map(|all| all.map(rounded).join(" / ")).or(longest_poll);
+        let latencies = times.map(|times| times + " µs").unwrap_or_default();
         let _ = writeln!(
             table,
             "| {} | {} | {} | {slowest} to {fastest} | {:.3} µs | {cores:.3} | {jit:.2} | {:.0} MB | {failed} | {latencies} |",

@@ -6,10 +6,11 @@ use liftmq_remoting::protocol::command::{GetTopicStats, PutTopic, perm};
 use liftmq_remoting::protocol::names;
 use tempfile::TempDir;
 
-use super::Options;
 use super::cases::{Case, Entrant};
 use super::process::Process;
+use super::{Options, distance};
 use crate::drive::{Bare, Driver, Load, keyed};
+use crate::shape::{self, Shape};
 use crate::{sink, wire};
 
 /// What a consumer finds on the broker: a whole number of the batches that fill it, on each of 8 queues.
@@ -25,6 +26,8 @@ pub enum Kind {
     /// The same, started afresh for one body size, so that its store does not fill the disk.
     FreshBroker(usize),
     SyncFlushBroker,
+    /// It has Java's push consumers pop.
+    PopBroker,
     /// A broker behind a proxy in cluster mode.
     Proxy,
 }
@@ -35,7 +38,7 @@ pub struct Server {
     broker: String,
     /// Dropped before the folder that holds their files.
     _processes: Vec<Process>,
-    _store: Option<TempDir>,
+    folder: TempDir,
 }
 
 impl Server {
@@ -47,21 +50,22 @@ impl Server {
                 name_server: address.clone(),
                 broker: address,
                 _processes: Vec::new(),
-                _store: None,
+                folder: tempfile::tempdir()?,
             });
         }
         let store = tempfile::tempdir()?;
         let folder = |name: &str| store.path().join(name).display().to_string();
         let (name_server, broker) = ("127.0.0.1:9876".to_owned(), "127.0.0.1:10911".to_owned());
-        let flush = format!(
-            "flushDiskType={}",
-            if kind == Kind::SyncFlushBroker { "SYNC_FLUSH" } else { "ASYNC_FLUSH" }
-        );
+        let setting = match kind {
+            Kind::SyncFlushBroker => "flushDiskType=SYNC_FLUSH",
+            Kind::PopBroker => "defaultMessageRequestMode=POP",
+            _ => "flushDiskType=ASYNC_FLUSH",
+        };
         let mut processes = vec![Process::versioned("namesrv", &[folder("namesrv"), "9876".into()])?];
         wait_for(|| wire::connect(&name_server))?;
         processes.push(Process::versioned(
             "broker",
-            &[folder("broker"), "broker-a".into(), "10911".into(), name_server.clone(), flush],
+            &[folder("broker"), wire::BROKER.into(), "10911".into(), name_server.clone(), setting.into()],
         )?);
         wait_for(|| wire::locate(&name_server, names::AUTO_CREATE_TOPIC))?;
         if kind == Kind::Proxy {
@@ -71,7 +75,7 @@ impl Server {
             processes.push(proxy);
         }
 
-        let server = Self { kind, name_server, broker, _processes: processes, _store: Some(store) };
+        let server = Self { kind, name_server, broker, _processes: processes, folder: store };
         server.create_topic("warm-up", 8)?;
         for settings in ["--batch 1 --in-flight 64", "--batch 32"] {
             server.send_bare("warm-up", settings, Duration::from_secs_f64(options.jvm_warmup_secs / 2.0))?;
@@ -80,26 +84,52 @@ impl Server {
     }
 
     /// What clients are given.
-    pub fn address(&self) -> &str {
-        if self.kind == Kind::Proxy { "grpc://127.0.0.1:8081" } else { &self.name_server }
+    pub fn address(&self, is_far: bool) -> Result<String> {
+        match self.kind {
+            Kind::Proxy => Ok("grpc://127.0.0.1:8081".into()),
+            _ if is_far => distance::name_server(9876, 10911),
+            _ => Ok(self.name_server.clone()),
+        }
+    }
+
+    /// The path of a JSON body that every driver reads.
+    pub fn body_file(&self, size: usize) -> Result<String> {
+        self.write("body.json", &shape::json(size))
+    }
+
+    /// The path of the sink's certificate.
+    pub fn certificate_file(&self) -> Result<String> {
+        self.write("sink.pem", &sink::certificate())
+    }
+
+    fn write(&self, name: &str, text: &str) -> Result<String> {
+        let path = self.folder.path().join(name);
+        std::fs::write(&path, text)?;
+        Ok(path.display().to_string())
     }
 
     /// The entrant's topic and, for a consumer on a real broker, how many messages it holds.
     pub fn prepare_topic(&self, case: &Case, entrant: &Entrant) -> Result<(String, Option<u64>)> {
         // These consumers stay up between rounds, and must not see each other's messages.
         let owner = if case.work == "latency" { format!("{:?}", entrant.client) } else { String::new() };
-        let topic = sink::topic(&format!("{}{owner}", case.work), entrant.queues, case.size);
+        let topic = sink::topic(&format!("{}{owner}", case.work), entrant.queues, case.size, case.shape);
         if self.kind == Kind::Sink {
             return Ok((topic, None));
         }
         self.create_topic(&topic, entrant.queues as i32)?;
-        let has_backlog = case.work.starts_with("consume");
+        let has_backlog = case.work.starts_with("consume") || case.work == "pop";
         let backlog = if self.kind == Kind::Proxy { PROXY_BACKLOG } else { BACKLOG };
         if has_backlog && self.settled_count(&topic)? == 0 {
             if case.work == "consume-keyed" {
                 keyed::fill(&self.name_server, &topic, case.size, backlog as u32)?;
             } else {
-                self.send_bare(&topic, &format!("--batch 256 --in-flight 4 --backlog {backlog}"), PATIENCE)?;
+                let shape = if case.shape == Shape::App { "app" } else { "bare" };
+                let message = format!("--shape {shape} --size {}", case.size);
+                self.send_bare(
+                    &topic,
+                    &format!("--batch 256 --in-flight 4 --backlog {backlog} {message}"),
+                    PATIENCE,
+                )?;
             }
             // On a busy machine its indexing can pause for long enough to look finished.
             wait_for(|| {

@@ -33,8 +33,9 @@ impl Bare {
         let (requests, messages_per_request) = match load.work {
             Work::Send => {
                 let count = (DISTINCT_BYTES / (load.batch * (load.size + 128))).max(queues as usize);
+                let body = Bytes::from(load.read_body()?);
                 (
-                    (0..count).map(|index| send_frame(load, index, index as i32 % queues)).collect(),
+                    (0..count).map(|index| send_frame(load, &body, index, index as i32 % queues)).collect(),
                     load.batch as u64,
                 )
             }
@@ -84,10 +85,11 @@ impl Driver for Bare {
 }
 
 /// With the properties that liftmq gives its messages, so that the broker has the same work.
-fn send_frame(load: &Load, index: usize, queue_id: i32) -> Vec<u8> {
-    let body = Bytes::from(vec![b'x'; load.size]);
-    let id =
-        |item: usize| format!("UNIQ_KEY\x01{:08X}{:024X}\x02", std::process::id(), index * load.batch + item);
+fn send_frame(load: &Load, body: &Bytes, index: usize, queue_id: i32) -> Vec<u8> {
+    let id = |item: usize| {
+        let number = (index * load.batch + item) as u64;
+        format!("{}UNIQ_KEY\x01{:08X}{number:024X}\x02", load.shape.properties(number), std::process::id())
+    };
     let mut request = SendMessage {
         group: "bench".into(),
         topic: load.topic.clone(),
@@ -103,7 +105,7 @@ fn send_frame(load: &Load, index: usize, queue_id: i32) -> Vec<u8> {
     };
     if load.batch > 1 {
         let mut batch = BatchWriter::new(Vec::new());
-        (0..load.batch).for_each(|item| batch.push(0, &body, [id(item).as_bytes(), STAMP.as_bytes()]));
+        (0..load.batch).for_each(|item| batch.push(0, body, [id(item).as_bytes(), STAMP.as_bytes()]));
         (request.batch, request.properties, request.body) =
             (Some(true), String::new(), batch.finish(Into::into).concat().into());
     }

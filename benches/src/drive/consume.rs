@@ -3,18 +3,22 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
-use liftmq::{Message, PushConsumer, PushConsumerBuilder, Received, StartFrom};
+use liftmq::{Message, PopConsumer, PushConsumer, PushConsumerBuilder, Received, StartFrom};
 use parking_lot::Mutex;
 
 use super::send::Sender;
-use super::{Latencies, Load, Round, Stopwatch, on_schedule};
+use super::{Latencies, Load, Round, Stopwatch, Work, on_schedule};
+use crate::shape::Shape;
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(30);
 
+pub(super) fn new_group() -> Result<String> {
+    Ok(format!("bench{}", SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos()))
+}
+
 /// A consumer in a group of its own.
 pub(super) fn consumer(load: &Load) -> Result<PushConsumerBuilder> {
-    let group = format!("bench{}", SystemTime::now().duration_since(UNIX_EPOCH)?.as_nanos());
-    Ok(PushConsumer::builder(group).name_server(&load.name_server).subscribe(&load.topic, "*"))
+    Ok(PushConsumer::builder(new_group()?).name_server(&load.name_server).subscribe(&load.topic, "*"))
 }
 
 pub(super) async fn wait_until(mut is_done: impl FnMut() -> bool, patience: Duration) -> Result<()> {
@@ -29,26 +33,41 @@ pub(super) async fn wait_until(mut is_done: impl FnMut() -> bool, patience: Dura
 /// Reads the topic from its start, one message a call, timed from the first.
 pub async fn drain(load: &Load, length: Duration) -> Result<Round> {
     let tally: &'static (AtomicU64, OnceLock<Stopwatch>) = Box::leak(Box::default());
-    let (count, watch) = tally;
+    let ((count, watch), shape) = (tally, load.shape);
+    let handler = move |message: Received| async move {
+        std::hint::black_box(message.body());
+        if shape == Shape::App {
+            std::hint::black_box((message.tag(), message.keys().next(), message.property("tenant")));
+        }
+        watch.get_or_init(Stopwatch::start);
+        count.fetch_add(1, Ordering::Relaxed);
+        Ok(())
+    };
+    let is_over =
+        |watch: &Stopwatch| watch.began.elapsed() >= length || count.load(Ordering::Relaxed) >= load.backlog;
+    let measure = async {
+        wait_until(|| watch.get().is_some_and(is_over), length + PATIENCE).await?;
+        Ok(watch.wait().stop(count.load(Ordering::Relaxed)))
+    };
+    if load.work == Work::Pop {
+        let builder = PopConsumer::builder(new_group()?).name_server(&load.name_server);
+        let consumer =
+            builder.subscribe(&load.topic, "*").start_from(StartFrom::First).handler(handler).build()?;
+        consumer.start().await?;
+        let round = measure.await;
+        consumer.shutdown().await?;
+        return round;
+    }
     let mut builder = consumer(load)?;
     // A proxy takes no start position, and starts a new group at the first message while that is recent.
     if !load.name_server.starts_with("grpc") {
         builder = builder.start_from(StartFrom::First);
     }
-    let builder = builder.handler(move |message: Received| async move {
-        std::hint::black_box(message.body());
-        watch.get_or_init(Stopwatch::start);
-        count.fetch_add(1, Ordering::Relaxed);
-        Ok(())
-    });
-    let consumer = builder.build()?;
+    let consumer = builder.handler(handler).build()?;
     consumer.start().await?;
-    let is_over =
-        |watch: &Stopwatch| watch.began.elapsed() >= length || count.load(Ordering::Relaxed) >= load.backlog;
-    wait_until(|| watch.get().is_some_and(is_over), length + PATIENCE).await?;
-    let round = watch.wait().stop(count.load(Ordering::Relaxed));
+    let round = measure.await;
     consumer.shutdown().await?;
-    Ok(round)
+    round
 }
 
 /// A consumer that stays up between rounds, and reads from each body when it was due.

@@ -1,20 +1,27 @@
 //! Load generators. Each runs as its own process, and speaks the protocol in `peers/README.md`.
 
 mod bare;
+mod bare_pop;
 mod client;
 mod consume;
 pub mod keyed;
 mod send;
+#[cfg(feature = "telemetry")]
+mod telemetry;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 pub use bare::Bare;
+pub use bare_pop::BarePop;
 use clap::{Parser, ValueEnum};
 pub use client::Liftmq;
 use cpu_time::ProcessTime;
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
+
+use crate::shape::Shape;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Work {
@@ -22,6 +29,8 @@ pub enum Work {
     Consume,
     /// Messages with order keys.
     ConsumeKeyed,
+    /// A POP consumer with a handler.
+    Pop,
     /// From send to handler.
     Latency,
     /// A consumer with nothing to read.
@@ -59,6 +68,21 @@ pub struct Load {
     pub mode: Mode,
     #[arg(long, default_value_t = 128)]
     pub size: usize,
+    /// A file with the body, in place of `--size` bytes of filler.
+    #[arg(long)]
+    pub body: Option<PathBuf>,
+    /// What is sent. With `app`, a handler reads the tag, the key and a property.
+    #[arg(long, value_enum, default_value_t = Shape::Bare)]
+    pub shape: Shape,
+    /// Leaves compression at its default, and notes the sending task's longest poll.
+    #[arg(long, action = clap::ArgAction::Set, default_value_t = false)]
+    pub compress: bool,
+    /// Uses TLS, trusting the certificate in this file, and signs every request.
+    #[arg(long)]
+    pub secure: Option<PathBuf>,
+    /// Makes a span for each send, and samples one in this many.
+    #[arg(long)]
+    pub sample_one_in: Option<u32>,
     /// Tasks that each await `send`.
     #[arg(long, default_value_t = 1)]
     pub threads: usize,
@@ -95,6 +119,12 @@ pub struct Load {
     pub round_secs: f64,
 }
 
+impl Load {
+    fn read_body(&self) -> Result<Vec<u8>> {
+        Ok(self.body.as_ref().map_or(Ok(vec![b'x'; self.size]), std::fs::read)?)
+    }
+}
+
 /// What one round achieved.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -109,6 +139,8 @@ pub struct Round {
     pub p50_us: Option<f64>,
     pub p99_us: Option<f64>,
     pub p999_us: Option<f64>,
+    /// In CPU time, so that waiting for a core does not count.
+    pub longest_poll_us: Option<f64>,
 }
 
 pub trait Driver {

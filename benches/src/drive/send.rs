@@ -1,14 +1,20 @@
 use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use cpu_time::ThreadTime;
 use liftmq::{DefaultProducer, Delivery, Message};
 use tokio::task::JoinSet;
 
 use super::{Latencies, Load, Mode, Round, Stopwatch, on_schedule};
+use crate::shape::Shape;
 
 const DELIVERIES_KEPT: usize = 16_384;
+const KEYS_PER_TASK: u64 = 1 << 24;
 const SENDS_PER_CLOCK_READ: usize = 64;
 
 pub struct Sender {
@@ -17,22 +23,30 @@ pub struct Sender {
     deliveries_kept: usize,
     /// One array for all messages, as in the other drivers.
     body: &'static [u8],
+    shape: Shape,
+    next_key: AtomicU64,
 }
 
 impl Sender {
-    pub fn new(producer: DefaultProducer, load: &Load) -> Self {
+    pub fn new(producer: DefaultProducer, load: &Load) -> Result<Self> {
         let name = |index| if index == 0 { load.topic.clone() } else { format!("{}-{index}", load.topic) };
-        Self {
+        Ok(Self {
             producer,
             topics: (0..load.topics).map(name).collect(),
             deliveries_kept: load.in_flight.unwrap_or(DELIVERIES_KEPT),
-            body: vec![b'x'; load.size].leak(),
-        }
+            body: load.read_body()?.leak(),
+            shape: load.shape,
+            next_key: AtomicU64::new(0),
+        })
     }
 
     fn messages(&self) -> impl FnMut() -> Message {
         let mut topics = self.topics.iter().cycle();
-        move || Message::new(topics.next().expect("there is a topic"), self.body)
+        let mut key = self.next_key.fetch_add(KEYS_PER_TASK, Ordering::Relaxed);
+        move || {
+            key += 1;
+            self.shape.dress(Message::new(topics.next().expect("there is a topic"), self.body), key)
+        }
     }
 
     pub async fn round(self: Arc<Self>, load: &Load, length: Duration) -> Result<Round> {
@@ -41,6 +55,17 @@ impl Sender {
         if let Some(rate) = load.rate {
             let latencies = self.scheduled(load.clone(), rate, length).await?;
             return Ok(latencies.describe(watch.stop(latencies.0.len())));
+        }
+        if load.compress {
+            let (mut sending, mut longest) =
+                (pin!(self.pipelined(until, |message, _| message)), Duration::ZERO);
+            let timed = poll_fn(|cx| {
+                let (began, poll) = (ThreadTime::now(), sending.as_mut().poll(cx));
+                longest = longest.max(began.elapsed());
+                poll
+            });
+            let round = watch.stop(timed.await?);
+            return Ok(Round { longest_poll_us: Some(longest.as_secs_f64() * 1e6), ..round });
         }
         let count = match load.mode {
             Mode::Async | Mode::Unbatched => self.pipelined(until, |message, _| message).await?,

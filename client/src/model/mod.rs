@@ -39,7 +39,7 @@ pub(crate) use refusal::{Refusal, unless};
 pub(crate) use send::attempt::{AttemptResult, BrokerProperties, KeyInHeader};
 pub use send::batch_result::Delivery;
 pub(crate) use send::batch_result::{BatchResult, FailedSends, ResultSlot};
-pub(crate) use send::entry::Entry;
+pub(crate) use send::entry::{Compressed, Entry};
 pub use send::error::{Outcome, SendError};
 pub use send::message::Message;
 pub(crate) use send::message::{Kind, SendOptions};

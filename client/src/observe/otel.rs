@@ -11,19 +11,17 @@ pub(super) struct Span(pub Context);
 impl Span {
     /// A child of the current context, which the message then carries.
     pub fn send(message: &mut Message) -> Self {
-        let kind = match message.kind() {
-            Kind::Half => "transaction",
-            Kind::Delayed | Kind::Timed => "delay",
-            _ if message.order_hash.is_some() => "fifo",
-            _ => "normal",
-        };
-        let mut attributes =
-            common("send", message.topic(), message.id().unwrap_or_default(), message.body());
-        attributes.push(KeyValue::new("messaging.rocketmq.message.type", kind));
-        attributes.extend(message.get_tag().map(tag));
-        let builder =
-            SpanBuilder::from_name(format!("send {}", message.topic())).with_kind(SpanKind::Producer);
-        let span = Self::start(builder.with_attributes(attributes), &Context::current());
+        let span = Self::start("send", SpanKind::Producer, message.topic(), &Context::current());
+        span.describe(|| {
+            let kind = match message.kind() {
+                Kind::Half => "transaction",
+                Kind::Delayed | Kind::Timed => "delay",
+                _ if message.order_hash.is_some() => "fifo",
+                _ => "normal",
+            };
+            details(message.id().unwrap_or_default(), message.body(), message.get_tag())
+                .chain([KeyValue::new("messaging.rocketmq.message.type", kind)])
+        });
         global::get_text_map_propagator(|propagator| {
             propagator.inject_context(&span.0, &mut Carrier(message))
         });
@@ -32,21 +30,20 @@ impl Span {
 
     /// A child of the context that the message carries.
     pub fn process(group: &str, message: &Received) -> Self {
-        let mut attributes = common("process", message.topic(), message.id(), message.body());
-        attributes.push(KeyValue::new("messaging.consumer.group.name", group.to_owned()));
-        attributes.push(partition(message.queue()));
-        attributes.extend(message.tag().map(tag));
         let parent = global::get_text_map_propagator(|propagator| {
             propagator.extract_with_context(&Context::new(), &Carried(message))
         });
-        let builder =
-            SpanBuilder::from_name(format!("process {}", message.topic())).with_kind(SpanKind::Consumer);
-        Self::start(builder.with_attributes(attributes), &parent)
+        let span = Self::start("process", SpanKind::Consumer, message.topic(), &parent);
+        span.describe(|| {
+            let group = KeyValue::new("messaging.consumer.group.name", group.to_owned());
+            details(message.id(), message.body(), message.tag()).chain([group, partition(message.queue())])
+        });
+        span
     }
 
     pub fn end_send(&self, result: Result<&Receipt, &SendError>) {
         match result {
-            Ok(receipt) => self.0.span().set_attribute(partition(receipt.queue())),
+            Ok(receipt) => self.describe(|| [partition(receipt.queue())]),
             Err(error) => self.fail(format!("{:?}", error.kind()), error.to_string()),
         }
         self.0.span().end();
@@ -59,8 +56,23 @@ impl Span {
         self.0.span().end();
     }
 
-    fn start(builder: SpanBuilder, parent: &Context) -> Self {
+    /// With the attributes that a sampler may go by.
+    fn start(operation: &'static str, kind: SpanKind, topic: &str, parent: &Context) -> Self {
+        let builder =
+            SpanBuilder::from_name([operation, " ", topic].concat()).with_kind(kind).with_attributes([
+                KeyValue::new("messaging.system", "rocketmq"),
+                KeyValue::new("messaging.operation.name", operation),
+                KeyValue::new("messaging.operation.type", operation),
+                KeyValue::new("messaging.destination.name", topic.to_owned()),
+            ]);
         Self(parent.with_span(builder.start_with_context(&global::tracer("liftmq"), parent)))
+    }
+
+    /// Most spans of a busy service are not sampled, and their attributes are never made.
+    fn describe<A: IntoIterator<Item = KeyValue>>(&self, attributes: impl FnOnce() -> A) {
+        if self.0.span().is_recording() {
+            self.0.span().set_attributes(attributes());
+        }
     }
 
     fn fail(&self, kind: String, text: String) {
@@ -69,19 +81,10 @@ impl Span {
     }
 }
 
-fn common(operation: &'static str, topic: &str, id: &str, body: &[u8]) -> Vec<KeyValue> {
-    vec![
-        KeyValue::new("messaging.system", "rocketmq"),
-        KeyValue::new("messaging.operation.name", operation),
-        KeyValue::new("messaging.operation.type", operation),
-        KeyValue::new("messaging.destination.name", topic.to_owned()),
-        KeyValue::new("messaging.message.id", id.to_owned()),
-        KeyValue::new("messaging.message.body.size", body.len() as i64),
-    ]
-}
-
-fn tag(tag: &str) -> KeyValue {
-    KeyValue::new("messaging.rocketmq.message.tag", tag.to_owned())
+fn details(id: &str, body: &[u8], tag: Option<&str>) -> impl Iterator<Item = KeyValue> + use<> {
+    let tag = tag.map(|tag| KeyValue::new("messaging.rocketmq.message.tag", tag.to_owned()));
+    let size = KeyValue::new("messaging.message.body.size", body.len() as i64);
+    [KeyValue::new("messaging.message.id", id.to_owned()), size].into_iter().chain(tag)
 }
 
 fn partition(queue: &Queue) -> KeyValue {

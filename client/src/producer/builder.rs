@@ -156,12 +156,13 @@ impl ProducerBuilder {
         self
     }
 
-    /// Limits the sends that are accepted and not yet ended. Default: 16,384.
+    /// Limits the sends that are accepted and not yet ended. Default: 16,384, and twice what the brokers
+    /// answer in one round trip, so that distance does not limit the rate.
     ///
     /// One topic, or one chosen queue, takes no more than remains free, so at most half, and all
     /// that only one broker can take at most four fifths: a stuck one leaves room for the others.
     pub fn max_pending_messages(mut self, count: usize) -> Self {
-        self.options.max_pending_messages = count;
+        (self.options.max_pending_messages, self.options.allows_for_distance) = (count, false);
         self
     }
 

@@ -22,7 +22,7 @@ use crate::instance::Lifecycle;
 use crate::model::{
     Delivery, Error, ErrorKind, Health, Message, ProducerStats, Queue, Receipt, SendError, State,
 };
-use crate::producer::dispatch::{Producer, uses_up_a_turn};
+use crate::producer::dispatch::{Caller, Producer, uses_up_a_turn};
 use crate::settings::ProducerConfig;
 
 /// Sends messages. Clones are cheap and share one producer.
@@ -85,7 +85,7 @@ impl DefaultProducer {
         if uses_up_a_turn(&message) {
             tokio::task::coop::consume_budget().await;
         }
-        match producer.offer(message) {
+        match producer.offer(message, Caller::Waits) {
             Ok(delivery) => Ok(delivery),
             Err(refused) => {
                 Box::pin(producer.wait_for_room(refused)).await.map_err(|error| self.explain(error))
@@ -94,10 +94,10 @@ impl DefaultProducer {
     }
 
     /// Like [`send_async`](Self::send_async), but fails with [`Full`](crate::ErrorKind::Full)
-    /// instead of waiting. It may be called from any thread.
+    /// instead of waiting. It may be called from any thread, and compresses a large body on that thread.
     pub fn try_send(&self, message: Message) -> Result<Delivery, SendError> {
         let Some(producer) = self.0.lifecycle.started() else { return Err(self.refuse(message)) };
-        producer.offer(message).map_err(|refused| self.explain(refused.into_error()))
+        producer.offer(message, Caller::Tries).map_err(|refused| self.explain(refused.into_error()))
     }
 
     /// Queues a message, and promises no more than that. It is still paced and retried like any

@@ -24,6 +24,8 @@ pub(crate) struct ProducerOptions {
     pub max_batch_messages: usize,
     pub max_batch_bytes: usize,
     pub max_pending_messages: usize,
+    /// Whether that limit grows by what is on its way to distant brokers. It does unless it was set.
+    pub allows_for_distance: bool,
     pub max_pending_bytes: usize,
     pub auto_create_queues: u16,
     pub shutdown_timeout: Duration,
@@ -59,6 +61,7 @@ impl Default for ProducerOptions {
             max_batch_messages: 1024,
             max_batch_bytes: MEBIBYTE / 4,
             max_pending_messages: 16_384,
+            allows_for_distance: true,
             max_pending_bytes: 32 * MEBIBYTE,
             auto_create_queues: 4,
             shutdown_timeout: Duration::from_secs(30),
@@ -78,6 +81,11 @@ impl ProducerOptions {
     pub fn may_batch(&self, message: &Message) -> bool {
         message.kind() == Kind::Plain && !(self.is_grpc() && message.order_hash.is_some())
     }
+    #[inline]
+    pub fn codec_for(&self, message: &Message) -> Option<Codec> {
+        self.codec.filter(|_| message.body.len() >= self.compression_threshold)
+    }
+
     #[inline]
     pub fn timeout_of(&self, message: &Message) -> Duration {
         message.options.as_ref().and_then(|options| options.timeout).unwrap_or(self.timeout)

@@ -41,7 +41,13 @@ pub mod key {
 }
 
 /// Whether `name` belongs to RocketMQ rather than to the application.
+#[inline]
 pub fn is_system(name: &str) -> bool {
+    !name.as_bytes().first().is_some_and(u8::is_ascii_lowercase) && is_listed(name)
+}
+
+/// None of these starts with a small letter, as most of an application's names do.
+fn is_listed(name: &str) -> bool {
     use key::*;
     name.starts_with("TIMER_")
         || matches!(
@@ -103,7 +109,8 @@ pub fn is_system(name: &str) -> bool {
 /// Whether `text` holds a byte that would end its property early and start another.
 #[inline]
 pub fn has_separator(text: &str) -> bool {
-    memchr::memchr2(KEY_END, VALUE_END, text.as_bytes()).is_some()
+    // With no early exit, this compiles to a few vector instructions, or to nothing for a literal.
+    text.bytes().fold(false, |found, byte| found | (byte == KEY_END) | (byte == VALUE_END))
 }
 
 /// Appends one property. The caller has checked both parts with [`has_separator`].

@@ -243,9 +243,17 @@ impl Deliverer {
 
     /// Whether to ask for a reply of about this `weight`, beyond the `expected` messages that are on
     /// their way. If not, the source is woken once that may have changed.
-    pub fn room_to_fetch(&mut self, id: QueueId, expected: usize, weight: usize) -> bool {
+    /// `for_distance` is how many more the source needs ahead, as its broker is far away.
+    pub fn room_to_fetch(
+        &mut self,
+        id: QueueId,
+        expected: usize,
+        for_distance: usize,
+        weight: usize,
+    ) -> bool {
         let busy_queues = (self.turns.len() + self.over_share.len()).max(1);
         let prefetch = (PREFETCH_IN_ALL / busy_queues).min(PREFETCH_EACH.1).max(self.least_prefetch);
+        let prefetch = prefetch.saturating_add(for_distance);
         let queue = open_queue(&mut self.queues, id);
         if queue.waiting.len() + expected >= prefetch {
             queue.refill_at = Some(prefetch / 2);

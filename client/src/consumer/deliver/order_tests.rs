@@ -81,7 +81,7 @@ impl Run {
     fn fetch(&mut self, queue: usize) {
         let routes = self.handlers().len() as u32;
         let Expected { id, next_offset, unfinished, .. } = &mut self.queues[queue];
-        if self.deliverer.room_to_fetch(*id, 0, 100) {
+        if self.deliverer.room_to_fetch(*id, 0, 0, 100) {
             let offsets = *next_offset..*next_offset + self.dice.random_range(1..=PAGE);
             let classified = |offset| Item {
                 key: self.dice.random_range(0..self.keys),

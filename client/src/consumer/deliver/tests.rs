@@ -60,7 +60,7 @@ impl Run {
 
     fn fetch(&mut self, queue: usize, weight: usize) {
         let Expected { id, next_offset, pages, .. } = &mut self.queues[queue];
-        if self.deliverer.room_to_fetch(*id, 0, weight) && self.deliverer.admits(*id, weight, 0) {
+        if self.deliverer.room_to_fetch(*id, 0, 0, weight) && self.deliverer.admits(*id, weight, 0) {
             let offsets = *next_offset..*next_offset + self.dice.random_range(1..12);
             let generation = self.deliverer.generation(*id).clone();
             let page = Page::new(generation, offsets.start, offsets.clone().map(item).collect());

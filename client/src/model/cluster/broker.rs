@@ -50,6 +50,7 @@ impl Brokers {
             }
             broker.term.fetch_add(new.is_some().into(), Ordering::Relaxed);
             broker.version.store(0, Ordering::Relaxed);
+            broker.distance_micros.store(0, Ordering::Relaxed);
             broker.epoch.fetch_add(1, Ordering::Relaxed);
         }
         broker.lacks_master.store(!addresses.contains_key(&MASTER_ID), Ordering::Relaxed);
@@ -92,6 +93,7 @@ pub(crate) struct Broker {
     epoch: AtomicU32,
     term: AtomicU32,
     round_trip_micros: AtomicU32,
+    distance_micros: AtomicU32,
     /// Why the last connection to its master failed, for the errors of those who wait for it.
     pub connection_error: Mutex<Option<Error>>,
     /// Whether `avoid_until` is set, which spares healthy brokers a lock and a look at the clock.
@@ -207,10 +209,26 @@ impl Broker {
 
     pub fn note_round_trip(&self, took: Duration) {
         self.round_trip_micros.store(took.as_micros().try_into().unwrap_or(u32::MAX), Ordering::Relaxed);
+        self.note_distance(took);
+    }
+
+    /// The quickest round trip since it was last unreachable or had another master, or zero. Unlike
+    /// the latest one, it does not grow with the broker's load.
+    pub fn distance(&self) -> Duration {
+        Duration::from_micros(self.distance_micros.load(Ordering::Relaxed).into())
+    }
+
+    #[inline]
+    pub fn note_distance(&self, took: Duration) {
+        if self.distance().is_zero() || took < self.distance() {
+            let micros = took.as_micros().try_into().unwrap_or(u32::MAX);
+            self.distance_micros.store(micros.max(1), Ordering::Relaxed);
+        }
     }
 
     /// Returns whether this is news.
     pub fn mark_unreachable(&self) -> bool {
+        self.distance_micros.store(0, Ordering::Relaxed);
         !self.unreachable.swap(true, Ordering::Relaxed)
     }
 

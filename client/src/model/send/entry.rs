@@ -1,5 +1,7 @@
 //! A message that the producer has accepted.
 
+use std::sync::{Arc, OnceLock};
+
 use bytes::Bytes;
 use liftmq_remoting::protocol::batch::OVERHEAD;
 use tokio::time::Instant;
@@ -10,10 +12,13 @@ use super::message_id::MessageId;
 /// A generous guess at the properties that a batch adds to each message, its id among them.
 const ADDED_PROPERTIES: usize = 112;
 
+/// A compressed body. It is unset while a thread works on it, and `None` if the body did not shrink.
+pub(crate) type Compressed = OnceLock<Option<Bytes>>;
+
 pub(crate) struct Entry {
     pub message: Message,
-    /// The compressed body. The original stays, to be given back on failure.
-    pub packed: Option<Box<Bytes>>,
+    /// The original body stays, to be given back on failure.
+    pub compressed: Option<Arc<Compressed>>,
     pub deadline: Instant,
     /// What it takes from the byte budget.
     weight: u32,
@@ -30,7 +35,7 @@ impl Entry {
     pub fn new(message: Message, deadline: Instant) -> Self {
         Self {
             message,
-            packed: None,
+            compressed: None,
             deadline,
             weight: 0,
             wire_size: 0,
@@ -45,18 +50,31 @@ impl Entry {
         &self.message.id
     }
 
+    /// Whether its body is as it will be sent.
     #[inline]
-    pub fn wire_body(&self) -> &Bytes {
-        self.packed.as_deref().unwrap_or(&self.message.body)
+    pub fn is_ready(&self) -> bool {
+        self.compressed.as_ref().is_none_or(|compressed| compressed.get().is_some())
     }
 
-    /// Notes its sizes, once they are final and known to be within the limits.
+    #[inline]
+    pub fn compressed_body(&self) -> Option<&Bytes> {
+        self.compressed.as_ref()?.get()?.as_ref()
+    }
+
+    #[inline]
+    pub fn wire_body(&self) -> &Bytes {
+        self.compressed_body().unwrap_or(&self.message.body)
+    }
+
+    /// Notes its sizes, once they are known to be within the limits. A compressed body that is not ready
+    /// counts as the largest that it can be.
     #[inline(always)]
     pub fn measure(&mut self) {
         let (body, properties) = (self.message.body.len(), self.message.properties.len());
-        let packed = self.packed.as_ref().map(|packed| packed.len());
-        self.weight = (size_of::<Self>() + body + packed.unwrap_or(0) + properties) as u32;
-        self.wire_size = (OVERHEAD + packed.unwrap_or(body) + properties + ADDED_PROPERTIES) as u32;
+        let sent = self.wire_body().len();
+        let copy = if self.compressed.is_some() { sent } else { 0 };
+        self.weight = (size_of::<Self>() + body + copy + properties) as u32;
+        self.wire_size = (OVERHEAD + sent + properties + ADDED_PROPERTIES) as u32;
     }
 
     #[inline]

@@ -107,17 +107,19 @@ impl Message {
     }
 
     /// Sets the one tag that subscriptions filter on.
+    #[inline]
     pub fn tag(self, tag: impl AsRef<str>) -> Self {
         self.with_system(key::TAG, "the tag", tag.as_ref())
     }
 
     /// Adds a key by which the broker can find the message. It must hold no space.
+    #[inline]
     pub fn key(self, key: impl AsRef<str>) -> Self {
         let key = key.as_ref();
         if key.is_empty() || key.contains(' ') {
             return self.flawed(format!("the key {key:?} is empty or holds a space, which separates keys"));
         }
-        match self.get_property(key::KEYS).map(|earlier| format!("{earlier} {key}")) {
+        match self.properties.get(key::KEYS).map(|earlier| format!("{earlier} {key}")) {
             Some(keys) => self.with_system(key::KEYS, "a key", &keys),
             None => self.with_system(key::KEYS, "a key", key),
         }
@@ -125,7 +127,8 @@ impl Message {
 
     /// Sets a property of the application's own. Name and value must not be empty or hold the
     /// bytes 1 or 2, and the name must not be one of RocketMQ's.
-    pub fn property(self, name: impl AsRef<str>, value: impl AsRef<str>) -> Self {
+    #[inline]
+    pub fn property(mut self, name: impl AsRef<str>, value: impl AsRef<str>) -> Self {
         let (name, value) = (name.as_ref(), value.as_ref());
         let flaw = if name.is_empty() || value.is_empty() {
             "has an empty name or value, which the broker would drop"
@@ -134,7 +137,8 @@ impl Message {
         } else if properties::is_system(name) {
             "is reserved by RocketMQ"
         } else {
-            return self.with_system(name, "a property", value);
+            self.properties.set(name, value);
+            return self;
         };
         self.flawed(format!("the property {name:?} {flaw}"))
     }
@@ -298,7 +302,7 @@ impl Message {
 
     /// One property.
     pub fn get_property(&self, name: &str) -> Option<&str> {
-        properties::get(self.properties.as_bytes(), name)
+        self.properties.get(name)
     }
 
     /// The application's own properties.
@@ -335,7 +339,7 @@ impl Message {
             return self.flawed("a reply cannot be delayed".to_owned());
         }
         let delays = [key::DELAY_LEVEL, key::TIMER_DELAY_MS, key::TIMER_DELIVER_MS];
-        self.properties.retain(|name| !delays.contains(&name));
+        self.properties.retain(&|name| !delays.contains(&name));
         self.with_kind(kind).with_system(name, "the delay", &value.to_string())
     }
 

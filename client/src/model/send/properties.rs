@@ -4,13 +4,25 @@ use liftmq_remoting::protocol::properties::{self, KEY_END, VALUE_END};
 
 /// Enough for a tag and a short key, or for an order key of up to 15 bytes.
 const INLINE: usize = 30;
-/// Once they need an allocation, one more short property needs no second.
-const SPARE: usize = 48;
+/// Once they need an allocation, it has room for a trace context and a few more.
+const SPARE: usize = 144;
 
 #[derive(Clone)]
 pub(crate) enum Properties {
-    Inline { len: u8, bytes: [u8; INLINE] },
-    Heap(String),
+    Inline {
+        len: u8,
+        bytes: [u8; INLINE],
+    },
+    Heap {
+        text: Vec<u8>,
+        /// Has the [`bit_of`] each name, so that most new names need no search for an older value.
+        names: u32,
+    },
+}
+
+#[inline(always)]
+fn bit_of(name: &[u8]) -> u32 {
+    1 << ((name.len() + name.last().map_or(0, |last| usize::from(*last))) % 32)
 }
 
 impl Properties {
@@ -20,53 +32,82 @@ impl Properties {
     pub fn as_bytes(&self) -> &[u8] {
         match self {
             Self::Inline { len, bytes } => &bytes[..usize::from(*len)],
-            Self::Heap(text) => text.as_bytes(),
+            Self::Heap { text, .. } => text,
         }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        match self {
-            Self::Inline { len, .. } => usize::from(*len),
-            Self::Heap(text) => text.len(),
-        }
+        self.as_bytes().len()
+    }
+
+    #[inline(always)]
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let may_have = match self {
+            Self::Inline { len, bytes } => {
+                usize::from(*len) > name.len()
+                    && name
+                        .bytes()
+                        .next()
+                        .is_none_or(|first| bytes.iter().fold(false, |seen, byte| seen | (*byte == first)))
+            }
+            Self::Heap { names, .. } => names & bit_of(name.as_bytes()) != 0,
+        };
+        if may_have { properties::get(self.as_bytes(), name) } else { None }
     }
 
     /// Replaces one property; an empty value removes it. Neither part may hold a separator.
-    #[inline]
+    #[inline(always)]
     pub fn set(&mut self, name: &str, value: &str) {
-        let added = name.len() + value.len() + 2;
-        if let Self::Inline { len, bytes } = self
-            && let (old, free) = bytes.split_at_mut(usize::from(*len))
-            && added <= free.len()
-            && !value.is_empty()
-            && (old.is_empty() || properties::get(old, name).is_none())
-        {
-            free[..name.len()].copy_from_slice(name.as_bytes());
-            free[name.len()] = KEY_END;
-            free[name.len() + 1..added - 1].copy_from_slice(value.as_bytes());
-            free[added - 1] = VALUE_END;
-            *len += added as u8;
-        } else {
-            self.edit(added, |text| properties::set(text, name, value));
+        if self.get(name).is_some() {
+            self.retain(&|other| other != name);
+        }
+        if !value.is_empty() {
+            self.push(name.as_bytes(), value.as_bytes());
         }
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
-        if properties::iter(self.as_bytes()).any(|(name, _)| !keep(name)) {
-            self.edit(0, |text| properties::retain(text, keep));
+    #[inline(always)]
+    fn push(&mut self, name: &[u8], value: &[u8]) {
+        let added = name.len() + value.len() + 2;
+        if let Self::Inline { len, bytes } = self {
+            let (old, free) = bytes.split_at_mut(usize::from(*len));
+            if added <= free.len() {
+                free[..name.len()].copy_from_slice(name);
+                free[name.len()] = KEY_END;
+                free[name.len() + 1..added - 1].copy_from_slice(value);
+                free[added - 1] = VALUE_END;
+                *len += added as u8;
+                return;
+            }
+            *self = Self::on_heap(old, added + SPARE);
+        }
+        if let Self::Heap { text, names } = self {
+            *names |= bit_of(name);
+            text.reserve(added);
+            text.extend_from_slice(name);
+            text.push(KEY_END);
+            text.extend_from_slice(value);
+            text.push(VALUE_END);
         }
     }
 
     #[inline(never)]
-    fn edit(&mut self, added: usize, change: impl FnOnce(&mut String)) {
-        if let Self::Heap(text) = self {
-            return change(text);
+    fn on_heap(old: &[u8], room: usize) -> Self {
+        let mut text = Vec::with_capacity(old.len() + room);
+        text.extend_from_slice(old);
+        let names = old.split(|byte| [KEY_END, VALUE_END].contains(byte)).step_by(2);
+        Self::Heap { text, names: names.fold(0, |bits, name| bits | bit_of(name)) }
+    }
+
+    #[inline(never)]
+    pub fn retain(&mut self, keep: &dyn Fn(&str) -> bool) {
+        if properties::iter(self.as_bytes()).any(|(name, _)| !keep(name)) {
+            let old = std::mem::replace(self, Self::EMPTY);
+            for (name, value) in properties::iter(old.as_bytes()).filter(|(name, _)| keep(name)) {
+                self.push(name.as_bytes(), value.as_bytes());
+            }
         }
-        let mut text = String::with_capacity(self.len() + added + SPARE);
-        text.push_str(str::from_utf8(self.as_bytes()).expect("it was joined from strings"));
-        change(&mut text);
-        *self = Self::Heap(text);
     }
 }
 
@@ -81,12 +122,13 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn the_inline_form_is_the_wire_form(edits in prop::collection::vec(("[abé]{1,2}", "[xé]{0,14}"), 0..6)) {
+        fn the_inline_form_is_the_wire_form(edits in prop::collection::vec(("[abé]{1,2}", "[xé]{0,14}"), 0..12)) {
             let (mut ours, mut plain) = (Properties::EMPTY, String::new());
             for (name, value) in edits {
                 ours.set(&name, &value);
                 properties::set(&mut plain, &name, &value);
                 prop_assert_eq!((ours.as_bytes(), ours.len()), (plain.as_bytes(), plain.len()));
+                prop_assert_eq!(ours.get("ab"), properties::get(plain.as_bytes(), "ab"));
             }
         }
     }

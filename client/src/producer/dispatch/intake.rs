@@ -4,12 +4,12 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use bytes::Bytes;
 use liftmq_remoting::protocol::compression::Codec;
 use tokio::time::Instant;
 
+use super::compress::QUICK_SIZE;
 use super::service::Producer;
-use crate::model::{Delivery, Entry, Error, ErrorKind, Kind, Message, SendError};
+use crate::model::{Compressed, Delivery, Entry, Error, ErrorKind, Kind, Message, SendError};
 use crate::producer::outbox::{Admission, Choice, NotAccepted, Outbox, Topic, Unplaced, select_queue};
 use crate::support::{MutexGuard, clock};
 
@@ -17,6 +17,15 @@ use crate::support::{MutexGuard, clock};
 /// included. A 4.9 broker that a batch takes past its limit stops showing new messages on every topic.
 const MAX_PROPERTIES_SIZE: usize = 30 * 1024;
 const BYTES_PER_OPERATION: usize = 2048;
+
+/// How a message is being sent, which decides where its body is compressed.
+#[derive(Clone, Copy)]
+pub(crate) enum Caller {
+    /// It must know at once whether there is room, and so how large the compressed body is.
+    Tries,
+    Waits,
+    HasBatch,
+}
 
 /// A message that did not get in at once.
 #[allow(clippy::large_enum_variant, reason = "it is always boxed")]
@@ -62,10 +71,10 @@ pub(crate) fn uses_up_a_turn(message: &Message) -> bool {
 }
 
 impl Producer {
-    pub fn offer(&self, message: Message) -> Result<Delivery, Box<Refused>> {
+    pub fn offer(&self, message: Message, caller: Caller) -> Result<Delivery, Box<Refused>> {
         let now = Instant::now();
         let mut entry = Entry::new(message, now);
-        if let Err(error) = self.prepare(&mut entry, now) {
+        if let Err(error) = self.prepare(&mut entry, caller, now) {
             return Err(Refused::failed(entry.message, error));
         }
         let may_batch = self.config.options.batching;
@@ -78,7 +87,7 @@ impl Producer {
         let admission = Admission { now, choice: None, has_turn: false, may_batch: true };
         let prepare = |message| {
             let mut entry = Entry::new(message, now);
-            match self.prepare(&mut entry, now) {
+            match self.prepare(&mut entry, Caller::HasBatch, now) {
                 Ok(()) => Ok(entry),
                 Err(error) => Err(Refused::failed(entry.message, error)),
             }
@@ -158,7 +167,7 @@ impl Producer {
 
     /// In place, because copying a value that was just written stalls the processor.
     #[inline(always)]
-    fn prepare(&self, entry: &mut Entry, now: Instant) -> Result<(), Error> {
+    fn prepare(&self, entry: &mut Entry, caller: Caller, now: Instant) -> Result<(), Error> {
         let message = &mut entry.message;
         // This is taken out before the observer copies the message, so that a failed send does not give
         // it back.
@@ -186,14 +195,23 @@ impl Producer {
         let timeout = self.config.options.timeout_of(message);
         let timeout = waited.map_or(timeout, |waited| timeout.saturating_sub(waited));
         message.id.ensure(now);
-        if body_len >= options.compression_threshold
-            && let Some(codec) = options.codec
-        {
-            entry.packed = compress(codec, &message.body);
+        if let Some(codec) = options.codec_for(message) {
+            entry.compressed = self.compress(codec, message, caller);
         }
         entry.deadline = clock::after(now, timeout);
         entry.measure();
         Ok(())
+    }
+
+    #[inline(never)]
+    fn compress(&self, codec: Codec, message: &Message, caller: Caller) -> Option<Arc<Compressed>> {
+        let is_lone_and_quick =
+            || message.body.len() <= QUICK_SIZE && self.outbox.lock().pending().messages == 0;
+        match caller {
+            Caller::Tries => self.compressor.now(codec, &message.body),
+            Caller::Waits if is_lone_and_quick() => self.compressor.now(codec, &message.body),
+            Caller::Waits | Caller::HasBatch => self.compressor.soon(codec, &message.body),
+        }
     }
 
     #[cold]
@@ -284,11 +302,4 @@ impl Producer {
             self.news.notify_one();
         }
     }
-}
-
-/// A body that will not shrink goes as it is.
-#[inline(never)]
-fn compress(codec: Codec, body: &[u8]) -> Option<Box<Bytes>> {
-    let packed = codec.compress(body).ok().filter(|packed| packed.len() < body.len())?;
-    Some(Box::new(packed.into_boxed_slice().into()))
 }

@@ -2,6 +2,7 @@
 //! routes, writes the requests, reads the replies and holds the deadlines.
 
 pub(super) mod callback;
+mod compress;
 mod intake;
 mod routing;
 mod service;
@@ -12,7 +13,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-pub(crate) use intake::uses_up_a_turn;
+pub(crate) use intake::{Caller, uses_up_a_turn};
 use liftmq_remoting::transport::BoxFuture;
 pub(crate) use service::Producer;
 use smol_str::SmolStr;

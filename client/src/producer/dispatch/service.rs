@@ -12,6 +12,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::compress::Compressor;
 use super::{Dispatcher, Signal, callback};
 use crate::instance::{Instance, Member, Registration, Role, Routes};
 use crate::model::{Broker, Error, ErrorKind, Health, Result, Route};
@@ -30,7 +31,8 @@ pub(crate) struct Producer {
     pub reporter: Reporter,
     pub outbox: Mutex<Outbox>,
     /// Wakes the dispatcher for something new in the outbox.
-    pub news: Notify,
+    pub news: Arc<Notify>,
+    pub compressor: Compressor,
     /// Wakes senders and flushes when sends have ended.
     pub room: Notify,
     /// Bounded by the windows: it carries one reply for each request in flight.
@@ -64,10 +66,12 @@ impl Producer {
         ));
         let unwatched = Arc::new(UnwatchedFailures::new(reporter.clone(), observer.clone()));
         let (checks, check_runner) = config.checker.clone().map(Checks::open).unzip();
+        let news = Arc::<Notify>::default();
         let producer = Arc::new(Self {
             instance: registration.instance.clone(),
             outbox: Mutex::new(Outbox::new(config.options.clone(), unwatched.clone())),
-            news: Notify::new(),
+            compressor: Compressor::new(news.clone()),
+            news,
             room: Notify::new(),
             config,
             reporter,

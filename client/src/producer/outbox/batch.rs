@@ -82,7 +82,26 @@ impl Batch {
     /// One flag says whether a batch's bodies are compressed, so either all are or none.
     #[inline]
     pub fn is_compressed(&self) -> bool {
-        self.entries.first().is_some_and(|entry| entry.packed.is_some())
+        self.entries.first().is_some_and(|entry| entry.compressed.is_some())
+    }
+
+    /// Whether no body is still being compressed.
+    pub fn is_ready(&self) -> bool {
+        !self.is_compressed() || self.entries.iter().rev().all(Entry::is_ready)
+    }
+
+    /// The members that can share a request with the first, now that some bodies may have turned out not
+    /// to shrink. Unless order matters, they are moved to the front. Any others must then be split off.
+    pub fn gather_alike(&mut self) -> &[Entry] {
+        if !self.is_compressed() {
+            return &self.entries;
+        }
+        let has_shrunk = self.entries[0].compressed_body().is_some();
+        let differs = |entry: &Entry| entry.compressed_body().is_some() != has_shrunk;
+        if self.entries.iter().all(|entry| entry.message.order_hash.is_none()) {
+            self.entries.sort_by_key(differs);
+        }
+        &self.entries[..self.entries.iter().position(differs).unwrap_or(self.entries.len())]
     }
 
     #[inline(always)]

@@ -35,6 +35,8 @@ impl Tally {
 #[derive(Default)]
 pub(crate) struct Budget {
     pub load: Load,
+    /// Messages allowed beyond `max_pending_messages`.
+    pub for_distance: usize,
     /// The part of it that cannot fail over, by broker index.
     pinned: Vec<Load>,
     /// The same messages, counted by the flush that they precede. The last count is the open one.
@@ -52,7 +54,7 @@ impl Budget {
         let spare_messages = lane.messages.max(pinned.messages / BROKER_SHARE);
         let spare_bytes = lane.bytes.max(pinned.bytes / BROKER_SHARE);
         self.load.messages == 0
-            || (self.load.messages + spare_messages < options.max_pending_messages
+            || (self.load.messages + spare_messages < options.max_pending_messages + self.for_distance
                 && self.load.bytes + spare_bytes + bytes <= options.max_pending_bytes)
     }
 

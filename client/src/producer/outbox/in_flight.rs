@@ -113,6 +113,7 @@ impl<R> InFlight<R> {
         if !attempt.is_reply {
             link.window.answered(attempt.sent, now);
             broker.note_round_trip(took);
+            link.on_path.answered(attempt.batch.entries.len(), broker.distance(), now);
             if took > self.options.slow_broker_threshold {
                 broker.avoid(now, (took * SLOW_AVOIDANCE.0).min(SLOW_AVOIDANCE.1));
             }
@@ -139,6 +140,10 @@ impl<R> InFlight<R> {
     /// Frees the stored messages' room and posts their receipts, in one step, so that a flush which
     /// sees the room also finds the results.
     pub fn post_receipts(&mut self, outbox: &mut Outbox, now: Instant) {
+        if self.options.allows_for_distance {
+            // Twice, as a lane may take only half of the budget.
+            outbox.budget.for_distance = 2 * self.links.messages_on_path();
+        }
         for Success { attempt, stored, tally } in &mut self.successes {
             attempt.leave_lane(outbox);
             let Some(topic) = outbox.topics.at(attempt.lane.topic) else { continue };

@@ -142,7 +142,7 @@ impl Lane {
         for back in 1..=if keeps_order { 1 } else { LOOK_BACK } {
             let index = self.queued.len().checked_sub(back)?;
             let batch = &mut self.queued[index];
-            if batch.is_open && batch.is_compressed() == entry.packed.is_some() {
+            if batch.is_open && batch.is_compressed() == entry.compressed.is_some() {
                 batch.is_open = batch.wire_size + entry.wire_size() <= options.max_batch_bytes;
                 return batch.is_open.then_some(index);
             }

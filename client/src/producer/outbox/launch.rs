@@ -124,7 +124,7 @@ impl<R: SentRequest> InFlight<R> {
         let (lane, broker) = (&mut topic.lanes[id.lane], queue.host().index);
         let link = self.links.get(broker);
         let first = lane.queued.front_mut().expect("it was planned");
-        let ready = if link.added.is_some() { &first.entries } else { &first.entries[..1] };
+        let ready = if link.added.is_some() { first.gather_alike() } else { &first.entries[..1] };
         let (count, key_check) = topic.keyless.next_request(ready, &queue, topic.key_in_header, now);
         let mut batch = match count < first.entries.len() {
             true => first.split_front(count),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::topics::LaneId;
+use crate::support::OnPath;
 
 /// From this many requests on, a batch that can still grow waits for a reply. Many lanes then take
 /// turns, rather than each sending a trickle.
@@ -29,6 +30,7 @@ const BASELINE_LIFE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Link {
     pub window: Window,
+    pub on_path: OnPath,
     /// The properties that this broker adds to a single send but not to a batch's messages, so the client
     /// has to. They are learnt from a reply, so the first message to a broker always goes alone.
     pub added: Option<Arc<str>>,
@@ -126,6 +128,10 @@ pub(crate) struct Links(Vec<Link>);
 impl Links {
     pub fn count(&self) -> usize {
         self.0.len()
+    }
+
+    pub fn messages_on_path(&self) -> usize {
+        self.0.iter().map(|link| link.on_path.messages()).sum()
     }
 
     /// When a lane in line has next waited long enough.

@@ -27,7 +27,7 @@ pub(crate) enum Plan {
         queue: Queue,
         could_fail_over: bool,
     },
-    /// Until a reply comes or, if given, this time.
+    /// Until a reply comes, a body has been compressed or, if given, this time.
     Wait(Option<Instant>),
     /// Behind the other lanes that wait for this broker, until its turn or this time.
     Line(usize, Instant),
@@ -94,6 +94,7 @@ pub(crate) fn plan(
         None => return Plan::Park,
         // Late members leave first, at the next sweep.
         Some(batch) if batch.earliest <= now => return Plan::Wait(None),
+        Some(batch) if !batch.is_ready() => return Plan::Wait(None),
         Some(batch) => batch,
     };
     let chosen = match &lane.target {

@@ -3,13 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use futures_util::FutureExt;
 use rand::Rng;
 use rand::rngs::StdRng;
 
 use super::*;
 use crate::fixtures::{TOPIC, for_seeds, route, timeout};
-use crate::model::{Broker, Delivery, ErrorKind, Message, Namespace, Refusal};
+use crate::model::{Broker, Compressed, Delivery, ErrorKind, Message, Namespace, Refusal};
 
 /// Late messages are looked for this often at most.
 const GRAIN: Duration = Duration::from_millis(1);
@@ -68,6 +69,8 @@ struct Run {
     sent: Vec<Sent>,
     failures: Arc<FailureCount>,
     failures_read: usize,
+    /// Bodies that are being compressed.
+    compressing: Vec<(Arc<Compressed>, Bytes)>,
 }
 
 impl Run {
@@ -78,6 +81,7 @@ impl Run {
             batching: dice.random_bool(0.7),
             attempt_timeout: dice.random_bool(0.3).then_some(Duration::from_millis(300)),
             max_pending_messages: dice.random_range(4..200),
+            allows_for_distance: dice.random(),
             ..ProducerOptions::default()
         };
         let failures = Arc::<FailureCount>::default();
@@ -94,6 +98,7 @@ impl Run {
             sent,
             failures,
             failures_read,
+            compressing: Vec::new(),
         }
     }
 
@@ -104,6 +109,10 @@ impl Run {
         }
         let deadline = self.now + Duration::from_millis(self.dice.random_range(1..3000));
         let mut entry = Entry::new(message, deadline);
+        if self.dice.random_bool(0.2) {
+            self.compressing
+                .push((entry.compressed.insert(Arc::default()).clone(), entry.message.body_bytes()));
+        }
         entry.measure();
         let admission = Admission {
             now: self.now,
@@ -167,6 +176,9 @@ impl Run {
         for attempt in std::mem::take(&mut self.in_flight.leaving) {
             let number = |entry: &Entry| str::from_utf8(&entry.message.body).unwrap().parse().unwrap();
             let sends: Vec<usize> = attempt.batch.entries.iter().map(number).collect();
+            let has_shrunk = |entry: &Entry| entry.compressed_body().is_some();
+            let (first, all) = (&attempt.batch.entries[0], &attempt.batch.entries);
+            assert!(all.iter().all(|entry| entry.is_ready() && has_shrunk(entry) == has_shrunk(first)));
             for send in &sends {
                 assert!(self.sends[*send].delivery.is_some(), "send {send} left after it had ended");
                 self.sends[*send].possible_copies += 1;
@@ -207,7 +219,11 @@ impl Run {
 
     fn random_step(&mut self) {
         let any = self.dice.random::<u32>() as usize;
-        match self.dice.random_range(0..10) {
+        match self.dice.random_range(0..12) {
+            10.. if !self.compressing.is_empty() => {
+                let (compressed, body) = self.compressing.swap_remove(any % self.compressing.len());
+                compressed.set(self.dice.random_bool(0.7).then_some(body)).unwrap();
+            }
             0..6 => self.send(),
             6..9 if !self.sent.is_empty() => self.answer(any % self.sent.len()),
             _ => self.wait(Duration::from_millis(1 << (any % 10))),

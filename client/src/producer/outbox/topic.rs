@@ -22,6 +22,8 @@ use crate::settings::ProducerOptions;
 
 pub(crate) const UNROUTED: usize = 0;
 const ANY: usize = 1;
+/// Like [`ANY`], for bodies that are compressed first. Small messages then do not wait for that.
+const ANY_LARGE: usize = 2;
 /// How long a failed send counts against the producer's health. It has to end by itself, as a failing
 /// readiness probe stops the traffic that would show a recovery.
 const FAILING_FOR: Duration = Duration::from_secs(10);
@@ -95,7 +97,7 @@ impl Topic {
             wire_name: wire_name.into(),
             route: None,
             lookup_error: None,
-            lanes: vec![Lane::new(Target::Unrouted), Lane::new(Target::Any)],
+            lanes: [Target::Unrouted, Target::Any, Target::Any].map(Lane::new).into(),
             spread: Spread::default(),
             key_in_header: KeyInHeader::SinglesOnly,
             keyless: Keyless::default(),
@@ -181,7 +183,8 @@ impl Topic {
             self.ordered_lanes[position] = Some(lane);
             return Ok(lane);
         } else {
-            let load = &mut self.lanes[ANY].load;
+            let index = if options.codec_for(message).is_some() { ANY_LARGE } else { ANY };
+            let load = &mut self.lanes[index].load;
             if load.messages == 0 {
                 // With one broker, these cannot fail over either. The budget counts on this staying
                 // the same for as long as the lane holds anything.
@@ -190,7 +193,7 @@ impl Topic {
                     _ => None,
                 };
             }
-            return Ok(ANY);
+            return Ok(index);
         };
 
         let affinity = match (message.order_hash, may_fail_over) {

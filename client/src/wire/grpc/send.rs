@@ -39,7 +39,7 @@ impl Grpc {
             let system = message.system_properties.get_or_insert_default();
             system.message_id = entry.id().as_str().to_owned();
             system.set_message_type(message_type);
-            if entry.packed.is_some() {
+            if entry.compressed_body().is_some() {
                 // It is zlib, as the proxy marks it so for consumers on remoting.
                 system.set_body_encoding(BodyEncoding::Gzip);
             }

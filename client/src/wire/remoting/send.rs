@@ -120,7 +120,7 @@ impl SendRequest<'_> {
         *fields = Fields::with_capacity(320 + first.message.properties.len());
         fields.append(&topic.fields);
         self.queue.id().push_to("e", fields);
-        let codec = config.options.codec.filter(|_| first.packed.is_some());
+        let codec = config.options.codec.filter(|_| first.compressed_body().is_some());
         let transaction = if kind == Kind::Half { sys_flag::TRANSACTION_PREPARED } else { 0 };
         (codec.map_or(0, |codec| codec.sys_flag()) | transaction).push_to("f", fields);
         self.born_millis.push_to("g", fields);

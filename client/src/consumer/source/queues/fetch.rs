@@ -1,7 +1,8 @@
 //! Decides what to pull from one queue, and what to make of the replies.
 //!
 //! A broker returns some 32 messages a pull. While a queue has a backlog and replies are of a steady
-//! length, the next ranges are pulled at the same time, and used in order.
+//! length, the next ranges are pulled at the same time, and used in order. The further away the broker
+//! and the faster the queue is read, the more of them.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -14,11 +15,12 @@ use super::check::Check;
 use super::continuity::{Continuity, Finding, Landmark, Remembered};
 use super::process_queue::{Action, Step};
 use crate::model::{Error, ErrorKind, Event, Page, Queue, Result};
-use crate::support::clock;
+use crate::support::{OnPath, clock};
 use crate::wire::remoting::{Cut, Decoded, OffsetMove, PullPage};
 
 const MOST_PER_PULL: usize = 256;
-const MOST_PULLS_IN_FLIGHT: usize = 8;
+/// The limit of pulls in flight for a broker next door, and for one at any distance.
+const PULLS_IN_FLIGHT: (usize, usize) = (8, 256);
 /// A broker's default cap, as the guess at a reply before there has been one.
 const USUAL_REPLY_SIZE: usize = 256 * 1024;
 /// 5.x announces an offset reset only when a held pull ends, so holds are short, unless there are
@@ -70,6 +72,7 @@ pub(super) struct Fetcher {
     remembered: Option<Remembered>,
     checks: Checks,
     pipeline: Pipeline,
+    on_path: OnPath,
     /// The offsets that the queue held when a pull was last answered, and when that was.
     heard: Option<(Range<u64>, Instant)>,
     pages: u64,
@@ -144,6 +147,7 @@ impl Fetcher {
             remembered,
             checks: Checks::default(),
             pipeline: Pipeline::NEW,
+            on_path: OnPath::default(),
             heard: None,
             pages: 0,
             idle_since: now,
@@ -242,12 +246,16 @@ impl Fetcher {
         if simulation::skips_idle_time() {
             hold = hold.max((step.now - self.idle_since).min(LONGEST_SIMULATED_HOLD));
         }
+        // Twice what is on the path, so that the rate can double with each round trip.
+        let for_distance = 2 * self.on_path.messages();
+        let pulls = PULLS_IN_FLIGHT.0 + for_distance / pipeline.stride.max(1) as usize;
         // A replica's reply is checked against the one before it, so its pulls go one at a time.
-        let most_in_flight = if lacks_master { 1 } else { MOST_PULLS_IN_FLIGHT };
+        let most_in_flight = if lacks_master { 1 } else { pulls.min(PULLS_IN_FLIGHT.1) };
         while let Some(offset) = pipeline.next_start(position, most_in_flight)
             && step.deliverer.room_to_fetch(
                 step.id,
                 pipeline.in_flight * pipeline.stride as usize,
+                for_distance,
                 pipeline.reply_size,
             )
         {
@@ -321,7 +329,12 @@ impl Fetcher {
         step.deliverer.unreserve(step.id, request.reserved);
 
         let from_master = reply.as_ref().ok().filter(|_| is_from_master).map(|(page, _)| page);
-        from_master.inspect(|page| self.continuity.master_starts_at(page.offsets.start));
+        if let Some(page) = from_master {
+            self.continuity.master_starts_at(page.offsets.start);
+            if request.hold.is_none() {
+                step.queue.host().note_distance(step.now - request.sent);
+            }
+        }
         if is_suspect {
             self.continuity.doubt();
         }
@@ -398,6 +411,7 @@ impl Fetcher {
             self.consecutive_failures = 0;
         }
 
+        self.on_path.answered(records, step.queue.host().distance(), step.now);
         self.continuity
             .fetched(position..next, items.last().map(|last| Landmark::of(&last.record, last.offset)));
         (self.position, self.is_refused, self.is_unanswered) = (Some(next), false, false);

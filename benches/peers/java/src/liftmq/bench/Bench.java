@@ -9,7 +9,7 @@ public final class Bench {
     public static void main(String[] args) {
         Rounds.run(args, LONGEST_WARMUP, options -> switch (options.work) {
             case "send" -> new SendWork(options);
-            case "consume", "consume-keyed" -> new ConsumeWork(options);
+            case "consume", "consume-keyed", "pop" -> new ConsumeWork(options);
             case "latency" -> new LatencyWork(options);
             default -> throw new IllegalArgumentException("unknown work '" + options.work + "'");
         });

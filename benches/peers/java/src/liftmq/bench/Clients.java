@@ -1,9 +1,14 @@
 package liftmq.bench;
 
 import com.google.common.util.concurrent.MoreExecutors;
+import java.io.IOException;
+import java.nio.file.Files;
+import java.nio.file.Path;
 import java.util.List;
 import java.util.Random;
 import java.util.function.Consumer;
+import org.apache.rocketmq.acl.common.AclClientRPCHook;
+import org.apache.rocketmq.acl.common.SessionCredentials;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.client.consumer.listener.ConsumeConcurrentlyStatus;
 import org.apache.rocketmq.client.consumer.listener.ConsumeOrderlyStatus;
@@ -41,11 +46,18 @@ final class Clients {
         return body;
     }
 
+    static byte[] body(Options options) throws IOException {
+        return options.bodyFile == null ? body(options.size) : Files.readAllBytes(Path.of(options.bodyFile));
+    }
+
     static DefaultMQProducer producer(Options options) {
-        DefaultMQProducer producer = new DefaultMQProducer("liftmq-bench-java");
+        var signer = options.signs ? new AclClientRPCHook(new SessionCredentials("bench-key", "bench-secret")) : null;
+        DefaultMQProducer producer = new DefaultMQProducer("liftmq-bench-java", signer);
         producer.setNamesrvAddr(options.nameServer);
         producer.setSendMsgTimeout(TIMEOUT_MILLIS);
-        producer.setCompressMsgBodyOverHowmuch(Integer.MAX_VALUE);
+        if (!options.compresses) {
+            producer.setCompressMsgBodyOverHowmuch(Integer.MAX_VALUE);
+        }
         return producer;
     }
 
@@ -65,6 +77,9 @@ final class Clients {
         consumer.setConsumeConcurrentlyMaxSpan(65_535);
         consumer.setPullThresholdForQueue(4096);
         consumer.setPullThresholdSizeForQueue(4);
+        if (options.work.equals("pop")) {
+            Compat.pop(consumer);
+        }
         consumer.subscribe(options.topic, "*");
         if (options.work.equals("consume-keyed")) {
             consumer.registerMessageListener((MessageListenerOrderly) (messages, context) -> {

@@ -8,6 +8,7 @@ import java.util.concurrent.TimeoutException;
 import java.util.concurrent.atomic.AtomicLong;
 import org.apache.rocketmq.client.consumer.DefaultMQPushConsumer;
 import org.apache.rocketmq.common.consumer.ConsumeFromWhere;
+import org.apache.rocketmq.common.message.MessageExt;
 
 /** Each round, a new group counts the topic's messages from the first offset. */
 final class ConsumeWork implements Work {
@@ -25,6 +26,10 @@ final class ConsumeWork implements Work {
         backlog = options.has("--backlog") ? options.count("--backlog") : Long.MAX_VALUE;
     }
 
+    private static boolean hasItsParts(MessageExt message) {
+        return message.getTags() != null && message.getKeys() != null && message.getUserProperty("tenant") != null;
+    }
+
     @Override
     public void start() {}
 
@@ -36,6 +41,9 @@ final class ConsumeWork implements Work {
         DefaultMQPushConsumer consumer = Clients.consumer(options, threads, batch, messages -> {
             if (!firstDelivery.isDone()) {
                 firstDelivery.complete(Round.Mark.now());
+            }
+            if (options.isApp && !messages.stream().allMatch(ConsumeWork::hasItsParts)) {
+                firstDelivery.obtrudeException(new IllegalStateException("a message lacks its tag, key or property"));
             }
             if (handlerMillis > 0) {
                 Uninterruptibles.sleepUninterruptibly((long) handlerMillis * messages.size(), TimeUnit.MILLISECONDS);

@@ -11,13 +11,19 @@ final class Options {
             usage: WORK --name-server ADDR --topic TOPIC [--size BYTES] [--warmup-secs S] [--round-secs S] [--threads N]
               send    [--mode async|sync|oneway|auto-batch|batch|ordered] [--in-flight N] [--batch N] [--keys N]
                       [--rate R] [--executors inline|stock]
-              consume, consume-keyed [--batch N] [--backlog N] [--handler-millis N]
+                      [--body FILE] [--shape bare|app] [--compress true] [--secure FILE] [--sample-one-in N]
+              consume, consume-keyed, pop [--shape bare|app] [--batch N] [--backlog N] [--handler-millis N]
               latency --rate R [--executors inline|stock]""";
 
     final String work;
     final String nameServer;
     final String topic;
     final int size;
+    /** Null for filler. */
+    final String bodyFile;
+    final boolean isApp;
+    final boolean compresses;
+    final boolean signs;
     final double warmupSecs;
     final double roundSecs;
 
@@ -34,6 +40,11 @@ final class Options {
         nameServer = required("--name-server");
         topic = required("--topic");
         size = count("--size", 128);
+        bodyFile = given.remove("--body");
+        isApp = "app".equals(given.remove("--shape"));
+        compresses = "true".equals(given.remove("--compress"));
+        // TLS is a JVM flag, with which the client trusts any certificate.
+        signs = given.remove("--secure") != null;
         warmupSecs = seconds("--warmup-secs", 12);
         roundSecs = seconds("--round-secs", 3);
     }

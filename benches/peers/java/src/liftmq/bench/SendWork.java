@@ -4,6 +4,8 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.concurrent.Semaphore;
 import java.util.concurrent.TimeUnit;
+import java.util.concurrent.atomic.AtomicLong;
+import java.util.function.BiFunction;
 import java.util.stream.IntStream;
 import org.apache.rocketmq.client.producer.DefaultMQProducer;
 import org.apache.rocketmq.client.producer.MessageQueueSelector;
@@ -36,8 +38,12 @@ final class SendWork implements Work {
     private final String[] keys;
     private final Clients.Executors executors;
     private final Semaphore window;
+    private final AtomicLong lastKey = new AtomicLong(1_000_000_000);
+    /** Starts the spans of a batch, and gives the callback that ends them. */
+    private final BiFunction<List<Message>, SendCallback, SendCallback> telemetry;
+
     // Shared by all messages, so that the driver's own allocation stays out of the result.
-    private final byte[] body;
+    private byte[] body;
 
     private DefaultMQProducer producer;
     // A flag, so that the senders need not read the clock for each message.
@@ -62,11 +68,14 @@ final class SendWork implements Work {
         keys = IntStream.range(0, keyCount).mapToObj(i -> "key-" + i).toArray(String[]::new);
         executors = options.choice("--executors", Clients.Executors.INLINE);
         window = new Semaphore(inFlight);
-        body = Clients.body(options.size);
+        telemetry = mode == Mode.BATCH && options.has("--sample-one-in")
+                ? Compat.telemetry(options.count("--sample-one-in"))
+                : (messages, callback) -> callback;
     }
 
     @Override
     public void start() throws Exception {
+        body = Clients.body(options);
         producer = Clients.producer(options);
         if (mode == Mode.AUTO_BATCH) {
             Compat.startAutoBatching(producer, (long) batch * options.size);
@@ -164,7 +173,8 @@ final class SendWork implements Work {
         reserve(1);
         try {
             if (mode == Mode.BATCH) {
-                producer.send(messages(), callback);
+                List<Message> messages = messages();
+                producer.send(messages, telemetry.apply(messages, callback));
             } else {
                 producer.send(message(), callback);
             }
@@ -187,7 +197,14 @@ final class SendWork implements Work {
     }
 
     private Message message() {
-        return new Message(options.topic, body);
+        if (!options.isApp) {
+            return new Message(options.topic, body);
+        }
+        Message message = new Message(options.topic, "paid", "order-" + lastKey.incrementAndGet(), body);
+        message.putUserProperty("traceparent", "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01");
+        message.putUserProperty("tenant", "acme-retail");
+        message.putUserProperty("content-type", "application/json");
+        return message;
     }
 
     private List<Message> messages() {

@@ -3,8 +3,10 @@
 //! It counts and acknowledges sends, and answers every pull with a full reply. Replies have JSON
 //! headers, as a stock 5.x broker's do. A topic's name gives its shape: see [`topic`].
 
+mod tls;
+
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,9 +16,9 @@ use bytes::BufMut;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{Encoding, Frame, Header, MessageQueue, RecordParts, code, names, version};
 
-use crate::wire::{Frames, STAMP};
-
-const BROKER: &str = "broker-a";
+pub use self::tls::certificate;
+use crate::shape::Shape;
+use crate::wire::{BROKER, Frames, STAMP};
 const OFFSET_ID: &[u8] = b"7F00000100002A9F0000000000001F40,";
 /// A broker's default caps on one pull.
 const PULL_CAPS: (usize, usize) = (32, 256 * 1024);
@@ -24,9 +26,9 @@ const QUEUE_ID_AT: usize = 12;
 const QUEUE_OFFSET_AT: usize = 20;
 const BACKLOG: i64 = 1_000_000;
 
-/// The name of a topic with this many queues, whose pulls return bodies of this size.
-pub fn topic(label: &str, queues: u32, body_size: usize) -> String {
-    format!("{label}-q{queues}-s{body_size}")
+/// The name of a topic with this many queues, whose pulls return messages of this size and shape.
+pub fn topic(label: &str, queues: u32, body_size: usize, shape: Shape) -> String {
+    format!("{label}-q{queues}-s{body_size}-a{}", u8::from(shape == Shape::App))
 }
 
 fn dimension(topic: &str, letter: char) -> Option<usize> {
@@ -60,12 +62,17 @@ struct Session {
 }
 
 impl Session {
-    fn serve(mut self, mut socket: TcpStream) -> Result<()> {
+    fn serve(self, socket: TcpStream) -> Result<()> {
         socket.set_nodelay(true)?;
-        let mut frames = Frames::new(socket.try_clone()?);
+        if tls::is_wanted(&socket)? { self.serve_on(tls::accept(socket)?) } else { self.serve_on(socket) }
+    }
+
+    fn serve_on(mut self, socket: impl Read + Write) -> Result<()> {
+        let mut frames = Frames::new(socket);
         loop {
             frames.read(|frame| self.answer(frame))?;
-            socket.write_all(&self.out)?;
+            frames.socket.write_all(&self.out)?;
+            frames.socket.flush()?;
             self.out.clear();
         }
     }
@@ -215,7 +222,8 @@ impl Session {
 /// One stored message, as a broker would have it.
 pub fn record_of(topic: &str) -> Vec<u8> {
     let body = vec![b'x'; dimension(topic, 's').unwrap_or(1)];
-    let properties = format!("UNIQ_KEY\x017F0000010001251A69D7000000000001\x02{STAMP}");
+    let own = if dimension(topic, 'a') == Some(1) { Shape::App } else { Shape::Bare }.properties(0);
+    let properties = format!("{own}UNIQ_KEY\x017F0000010001251A69D7000000000001\x02{STAMP}");
     let host = ([127, 0, 0, 1], 10911).into();
     let parts = RecordParts {
         topic,
