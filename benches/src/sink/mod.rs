@@ -100,7 +100,8 @@ impl Session {
     }
 
     fn acknowledge(&mut self, request: &Header, mut body: &[u8]) {
-        let is_batch = request.code == SendMessage::CODE_BATCH || request.fields.get("batch") == Some("true");
+        let is_batch = request.code == SendMessage::CODE_BATCH
+            || ["m", "batch"].iter().any(|name| request.fields.get(name) == Some("true"));
         let mut count = usize::from(!is_batch);
         while is_batch && let Some(size) = body.first_chunk().map(|size| u32::from_be_bytes(*size).max(4)) {
             (body, count) = (body.get(size as usize..).unwrap_or_default(), count + 1);
@@ -208,6 +209,7 @@ impl Session {
             cluster: "DefaultCluster".into(),
             broker_name,
             broker_addrs,
+            enable_acting_master: Some(false),
             ..BrokerData::default()
         };
         Json(TopicRoute {

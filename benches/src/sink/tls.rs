@@ -25,6 +25,7 @@ pub fn is_wanted(socket: &TcpStream) -> Result<bool> {
     Ok(first == [HANDSHAKE])
 }
 
+#[allow(deprecated, reason = "it is the provider that the client uses")]
 pub fn accept(socket: TcpStream) -> Result<StreamOwned<ServerConnection, TcpStream>> {
     let key = PrivateKeyDer::Pkcs8(IDENTITY.signing_key.serialize_der().into());
     let config = ServerConfig::builder_with_provider(Arc::new(crypto::ring::default_provider()))

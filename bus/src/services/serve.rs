@@ -18,7 +18,7 @@ use crate::transport::{Stage, delay};
 
 const MAX_HOPS: u8 = 8;
 /// The longest that a send to a busy service waits on the broker before its next try.
-const LONGEST_PUT_OFF: Duration = Duration::from_secs(5);
+const LONGEST_PUT_OFF: Duration = Duration::from_secs(30);
 
 impl Services {
     pub(super) fn take_request(self: &Arc<Self>, message: &Received) {
@@ -53,6 +53,7 @@ impl Services {
                 stopped => stopped,
             };
             if let Err(error) = handled {
+                Arc::make_mut(&mut call.request).body = RawValue::NULL.to_owned();
                 Box::pin(call.answer(Err(error))).await;
             }
         });
@@ -82,7 +83,13 @@ impl Services {
             {
                 return;
             }
-            call.answer(Err(Error::new(ErrorKind::Busy, text))).await;
+            let (refusal, Call { services, request, .. }) = (Error::new(ErrorKind::Busy, text), &call);
+            // A sender that is still there repeats its send, or reports it.
+            if request.one_way && services.presence.view().is_gone(request.origin()) {
+                let dropped = refusal.clone().context(format_args!("dropped send {}", request.id()));
+                services.transport.reporter.error(dropped);
+            }
+            call.answer(Err(refusal)).await;
         });
     }
 

@@ -92,10 +92,20 @@ impl Transport {
 
     /// A proxy, unlike a name server, does not list its cluster's brokers.
     async fn look_for_proxy(self: Arc<Self>) {
-        let mut answers = self.admin.name_servers().await.into_iter().flatten().map(|server| server.brokers);
-        let is_proxy =
-            answers.any(|answer| answer.is_err_and(|error| error.kind() == liftmq::ErrorKind::Unsupported));
-        self.is_behind_proxy.store(is_proxy, Ordering::Relaxed);
+        loop {
+            for server in self.admin.name_servers().await.into_iter().flatten() {
+                match server.brokers.map_err(|error| error.kind()) {
+                    Err(liftmq::ErrorKind::Unsupported) => {
+                        return self.is_behind_proxy.store(true, Ordering::Relaxed);
+                    }
+                    Err(liftmq::ErrorKind::Authentication | liftmq::ErrorKind::PermissionDenied) | Ok(_) => {
+                        return;
+                    }
+                    Err(_) => {}
+                }
+            }
+            tokio::time::sleep(topics::LOOK_UP_INTERVAL).await;
+        }
     }
 
     /// Whether brokers push replies to this node and for it. A proxy does neither.

@@ -45,11 +45,12 @@ fn after(last: Option<u64>) -> Option<u64> {
 impl Definition {
     /// Repeating a rotation keeps the secret from before it, as a caller repeats one that may have failed.
     pub fn rotated(&self, secret: &str, overlap: Duration) -> Self {
-        let old_secret = if self.secret.as_deref() == Some(secret) { &self.old_secret } else { &self.secret };
+        let is_repeat = self.secret.as_deref() == Some(secret);
+        let old_secret = if is_repeat { self.overlapping_secret() } else { self.secret.as_ref() };
         Self {
             secret: Some(secret.to_owned()),
             rotated_at: after(self.rotated_at),
-            old_secret: old_secret.clone().filter(|_| !overlap.is_zero()),
+            old_secret: old_secret.filter(|_| !overlap.is_zero()).cloned(),
             old_secret_until: Some(clock::now() + clock::millis(overlap)),
             ..self.clone()
         }
@@ -84,14 +85,17 @@ impl Definition {
         }
     }
 
+    fn overlapping_secret(&self) -> Option<&String> {
+        self.old_secret.as_ref().filter(|_| self.old_secret_until > Some(clock::now()))
+    }
+
     /// The keys that sign a request now.
     pub fn keys(&self) -> Vec<Vec<u8>> {
-        let old = self.old_secret.iter().filter(|_| self.old_secret_until > Some(clock::now()));
         let key = |secret: &String| match self.is_standard {
             true => signature::standard_key(secret),
             false => Some(secret.clone().into_bytes()),
         };
-        self.secret.iter().chain(old).filter_map(key).collect()
+        self.secret.iter().chain(self.overlapping_secret()).filter_map(key).collect()
     }
 }
 
@@ -120,6 +124,8 @@ mod tests {
         let first = Definition { secret: Some("a".into()), ..Definition::default() };
         let rotated = first.rotated("b", Duration::from_secs(60)).rotated("b", Duration::from_secs(60));
         assert_eq!(rotated.keys(), [b"b", b"a"]);
-        assert_eq!(Definition { old_secret_until: Some(clock::now()), ..rotated }.keys(), [b"b"]);
+        let ended = Definition { old_secret_until: Some(clock::now()), ..rotated };
+        assert_eq!(ended.keys(), [b"b"]);
+        assert_eq!(ended.rotated("b", Duration::from_secs(60)).keys(), [b"b"]);
     }
 }

@@ -90,7 +90,8 @@ impl WebhookSender {
         let Err(error) = handled.await else { return message.ack() };
         let error = error.context(format_args!("cannot deliver message {} to webhooks", message.id()));
         match error.kind() {
-            ErrorKind::Decode | ErrorKind::InvalidInput => {
+            // If a broker has refused to store a retry, the event itself is sound.
+            ErrorKind::Decode | ErrorKind::InvalidInput if error.client_kind().is_none() => {
                 message.reject(Reject::dead_letter().because(error))
             }
             ErrorKind::Stopped => {

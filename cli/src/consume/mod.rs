@@ -27,6 +27,7 @@ use crate::connection::{self, Connection};
 use crate::failure::{Failure, Result, failed, usage};
 use crate::interrupt;
 use crate::parse::{self, QueueName};
+use crate::text::counted;
 use crate::time::{self, Position};
 
 /// Every broker has this group, so reading under it creates nothing.
@@ -119,10 +120,18 @@ impl Consume {
             };
             Ok::<_, Failure>((source, route, ends))
         };
-        let Some(opened) = interrupted.run_until_cancelled(opening).await else { return Ok(()) };
+        let Some(opened) = interrupted.run_until_cancelled(opening).await else { return self.cut_short() };
         let (mut source, route, ends) = opened?;
         let printed = interrupted.run_until_cancelled(self.print(&mut source, &admin, route, ends)).await;
-        source.close().await.and(printed.unwrap_or(Ok(())))
+        source.close().await.and(printed.unwrap_or_else(|| self.cut_short()))
+    }
+
+    /// What has been written may be meant as a backup.
+    fn cut_short(&self) -> Result {
+        if self.exit_at_end || self.until.is_some() {
+            note!("warning: interrupted before the end of {}, so the output is incomplete", self.topic);
+        }
+        Ok(())
     }
 
     /// Such a member has no queues or offsets of its own, so there is nothing to watch.
@@ -155,7 +164,12 @@ impl Consume {
     async fn ranges(&self, admin: &Admin, route: &Route) -> Result<Vec<QueueRange>> {
         let (mut ranges, chosen) =
             (admin.queue_ranges(&self.topic).await?.complete()?, self.choose(&route.queues)?);
-        ranges.retain(|range| range.messages() > 0 && chosen.contains(&range.queue));
+        ranges.retain(|range| range.messages() > 0);
+        for range in ranges.iter().filter(|range| self.queue.is_empty() && !chosen.contains(&range.queue)) {
+            let left_out = counted(range.messages(), "message");
+            note!("warning: {} is not readable, and its {left_out} are left out", range.queue);
+        }
+        ranges.retain(|range| chosen.contains(&range.queue));
         Ok(ranges)
     }
 

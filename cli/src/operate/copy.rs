@@ -79,6 +79,11 @@ impl Copy {
                  an order key's new messages will not follow its copies"
             );
         }
+        if self.until.as_ref().is_some_and(|(until, _)| *until > SystemTime::now()) {
+            note!(
+                "warning: --until is in the future. This copies what there is now; run it again for the rest"
+            );
+        }
         let left = copier.queues().iter().map(|queue| queue.offsets.end - queue.offsets.start).sum::<u64>();
         let bound = if self.selection.takes_all() { "" } else { "up to " };
         let more = if self.follow { ", and all that follow," } else { "" };

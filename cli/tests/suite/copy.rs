@@ -17,6 +17,7 @@ behaviour!(a_copy_follows_new_messages_and_queues, fewer_queues_keep_each_ones_o
 behaviour!([mock] a_copy_goes_to_another_cluster_and_namespace, a_copy_outlasts_an_outage_or_says_why_not);
 behaviour!([mock] what_a_copy_cannot_bring_is_named, a_restore_names_bad_lines_and_stops_at_a_failure);
 behaviour!([mock] a_compacted_topic_is_sent_no_batch);
+behaviour!(a_checkpoint_fits_no_other_queue_or_start, queues_that_cannot_be_read_are_named);
 
 /// What a copy has to keep of each message, by queue.
 async fn contents(cluster: &Cluster, topic: &str) -> BTreeMap<String, Vec<String>> {
@@ -141,6 +142,36 @@ async fn an_interrupted_copy_goes_on_and_repeats_nothing(cluster: Cluster) {
     liftmq.run(&format!("topic delete {to} -y")).await.ok();
     through.run(&line).await.exits(1).complains("no longer exists; restart it");
     assert_eq!(through.run(&format!("{line} --restart")).await.ok().json()[0]["copied"], 2000);
+}
+
+async fn a_checkpoint_fits_no_other_queue_or_start(cluster: Cluster) {
+    let (from, to) = (cluster.topic_on(&[BROKER_A], 1).await, cluster.topic_on(&[BROKER_A], 1).await);
+    let folder = tempfile::tempdir().unwrap();
+    let (liftmq, file) = (Liftmq::at(cluster.name_server()), folder.path().join("place.json"));
+    let line = format!("topic copy {from} {to} --checkpoint {}", file.display());
+    cluster.fill(&queue(&from, BROKER_A, 0), numbered(0..3)).await;
+    liftmq.run(&format!("{line} --from 2100-01-01 --follow")).await.exits(2).complains("in the future");
+    liftmq.run(&format!("{line} --from 2100-01-01")).await.ok().complains("copied 0 messages");
+    liftmq.run(&line).await.exits(1).complains("it began at offset 3");
+    liftmq.run(&format!("{line} --restart")).await.ok().complains("copied 3 messages");
+
+    liftmq.run(&format!("topic delete {from} -y")).await.ok();
+    cluster.put_topic(&from, &[BROKER_A], 1).await;
+    cluster.fill(&queue(&from, BROKER_A, 0), numbered(3..8)).await;
+    liftmq.run(&line).await.exits(1).complains("it was made again");
+    liftmq.run(&format!("{line} --restart")).await.ok();
+    assert_eq!(cluster.stored_texts(&to).await, numbered(0..8));
+}
+
+async fn queues_that_cannot_be_read_are_named(cluster: Cluster) {
+    let (liftmq, from) = (Liftmq::at(cluster.name_server()), cluster.topic_on(&[BROKER_A], 2).await);
+    cluster.fill(&queue(&from, BROKER_A, 0), ["read"]).await;
+    cluster.fill(&queue(&from, BROKER_A, 1), ["hidden", "too"]).await;
+    cluster.put_topic_with(&from, &[BROKER_A], 2, |put| put.read_queues = 1).await;
+    let copied = liftmq.run(&format!("topic copy {from} {}", cluster.unique("t"))).await.ok();
+    copied.complains("only 1 of").complains("copied 1 message");
+    let backup = liftmq.run(&format!("consume {from} -e")).await.ok();
+    assert_eq!(backup.complains("its 2 messages are left out").lines(), ["read"]);
 }
 
 async fn a_copy_follows_new_messages_and_queues(cluster: Cluster) {

@@ -107,6 +107,8 @@ async fn a_bad_file_changes_nothing(cluster: Cluster) {
         .await
         .exits(1)
         .complains("only broker-a");
+    let mistyped = space.run("topology apply - -y", &format!("{good}[topics.z]\ntype = 'FIFI'")).await;
+    mistyped.exits(2).complains("FIFI is none of");
     assert_eq!(space.export().await, "version = 1\n");
     space
         .run("topology apply - -y", &format!("\u{feff}{good}permission = 'RW'\n").replace('\n', "\r\n\r\n"))

@@ -251,7 +251,7 @@ impl Session {
         Ok(remoting.call_master(broker, &GetTopicConfigs {}).await?.0.topic_config_table.remove(topic))
     }
 
-    async fn require_type(&self, broker: &Broker, name: &str) -> Result<()> {
+    pub(super) async fn require_type(&self, broker: &Broker, name: &str) -> Result<()> {
         let lacking = |text| Err(Error::new(ErrorKind::Unsupported, text));
         match (name, self.version(broker).await?) {
             (_, (..5, _)) => lacking("a message type needs RocketMQ 5"),

@@ -74,6 +74,22 @@ macro_rules! blocking_consumer {
                 self.runtime.block_on(self.inner.total_lag())
             }
 
+            /// Reads these lite topics too, as the consumer inside does.
+            pub fn subscribe_lite(
+                &self,
+                names: impl IntoIterator<Item = impl Into<String>>,
+            ) -> Result<(), Error> {
+                self.runtime.block_on(self.inner.subscribe_lite(names))
+            }
+
+            /// Stops reading these lite topics.
+            pub fn unsubscribe_lite(
+                &self,
+                names: impl IntoIterator<Item = impl Into<String>>,
+            ) -> Result<(), Error> {
+                self.runtime.block_on(self.inner.unsubscribe_lite(names))
+            }
+
             /// Shuts down the consumer inside, and waits for that.
             pub fn shutdown(&self) -> Result<(), Error> {
                 self.runtime.block_on(self.inner.shutdown())

@@ -147,16 +147,16 @@ pub fn retain(encoded: &mut String, keep: impl Fn(&str) -> bool) {
 /// The value of `name`. As in Java, the last duplicate wins and an empty value is no value.
 #[inline]
 pub fn get<'a>(encoded: &'a [u8], name: &str) -> Option<&'a str> {
-    let mut rest = encoded;
-    loop {
-        let start = memchr::memrchr(VALUE_END, rest).map_or(0, |end| end + 1);
-        if let Some([KEY_END, value @ ..]) = rest[start..].strip_prefix(name.as_bytes())
-            && !value.is_empty()
-        {
-            return str::from_utf8(value).ok();
+    // Looking for one of the name's bytes passes over most other properties in one step.
+    let Some(first) = name.as_bytes().first() else { return None };
+    memchr::memrchr_iter(*first, encoded).find_map(|start| {
+        if start > 0 && encoded[start - 1] != VALUE_END {
+            return None;
         }
-        rest = &rest[..start.checked_sub(1)?];
-    }
+        let [KEY_END, rest @ ..] = encoded[start..].strip_prefix(name.as_bytes())? else { return None };
+        let value = &rest[..memchr::memchr(VALUE_END, rest).unwrap_or(rest.len())];
+        (!value.is_empty()).then(|| str::from_utf8(value).ok())
+    })?
 }
 
 /// Every property in stored order, duplicates included.

@@ -26,13 +26,26 @@ struct Contents {
 pub(super) struct Row {
     pub broker: String,
     pub queue: u32,
+    /// Where the copy began.
+    pub first: u64,
     pub next: u64,
     pub end: u64,
     pub to_broker: String,
     pub to_queue: u32,
     /// The other queue's end after the last copy. If it is now shorter, those copies are gone.
     pub to_end: u64,
+    pub landmark: Option<Landmark>,
 }
+
+/// The last record that was read or passed over. A queue that has another one there is not the queue that was read.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(super) struct Landmark {
+    pub offset: u64,
+    pub stored_at: i64,
+}
+
+/// A queue's copy, with what the checkpoint needs to know of it besides.
+pub(super) type Planned = (QueueCopy, Option<Landmark>);
 
 /// By the broker and id of the queue that is read.
 pub(super) type Rows = BTreeMap<(String, u32), Row>;
@@ -82,10 +95,16 @@ impl Checkpoint {
         Ok(checkpoint)
     }
 
-    pub fn note(&mut self, QueueCopy { from, to, offsets }: &QueueCopy, to_end: u64) {
+    pub fn note(
+        &mut self,
+        QueueCopy { from, to, offsets }: &QueueCopy,
+        landmark: Option<Landmark>,
+        to_end: u64,
+    ) {
         let ((broker, queue), (to_broker, to_queue)) = (key(from), key(to));
-        let to_end = self.rows.get(&key(from)).map_or(0, |row| row.to_end).max(to_end);
-        let row = Row { broker, queue, next: offsets.start, end: offsets.end, to_broker, to_queue, to_end };
+        let (old, next, end) = (self.rows.get(&key(from)), offsets.start, offsets.end);
+        let (first, to_end) = old.map_or((next, to_end), |old| (old.first, old.to_end.max(to_end)));
+        let row = Row { broker, queue, first, next, end, to_broker, to_queue, to_end, landmark };
         self.rows.insert(key(from), row);
     }
 
@@ -109,12 +128,14 @@ mod tests {
 
     /// Every later release must go on reading this.
     const VERSION_1: &str = r#"{"version":1,"copy":"a to b, *","copied":5,"queues":[
-        {"broker":"x","queue":2,"next":7,"end":9,"to_broker":"y","to_queue":1,"to_end":5}]}"#;
+        {"broker":"x","queue":2,"first":2,"next":7,"end":9,"to_broker":"y","to_queue":1,"to_end":5,
+         "landmark":{"offset":6,"stored_at":1798200000000}}]}"#;
 
     #[test]
     fn reads_version_1_and_says_why_another_file_cannot_be_used() {
         let row = parse(VERSION_1.as_bytes(), "a to b, *").unwrap().queues.remove(0);
         assert_eq!((row.queue, row.next, row.end, row.to_queue, row.to_end), (2, 7, 9, 1, 5));
+        assert!(row.first == 2 && row.landmark == Some(Landmark { offset: 6, stored_at: 1_798_200_000_000 }));
         let newer = VERSION_1.replacen(":1,", ":2,", 1);
         for (text, flaw) in
             [(&VERSION_1[..40], "damaged"), (&newer, "version 2"), (VERSION_1, "is for the copy")]

@@ -14,7 +14,7 @@ use std::time::SystemTime;
 
 pub use restore::{BackedUp, Restorer};
 
-use self::checkpoint::Checkpoint;
+use self::checkpoint::{Checkpoint, Landmark};
 use self::plan::{Job, NewTopic};
 use crate::model::{Error, Filter, Queue};
 
@@ -44,7 +44,7 @@ impl TopicCopy {
         Self { since: Some(time), ..self }
     }
 
-    /// Only the messages stored before this time.
+    /// Only the messages stored before this time. A copy does not wait for a time in the future.
     pub fn until(self, time: SystemTime) -> Self {
         Self { until: Some(time), ..self }
     }
@@ -100,6 +100,9 @@ pub struct CopyProgress {
 pub struct Copier {
     job: Job,
     queues: Vec<QueueCopy>,
+    /// One for each of `queues`.
+    landmarks: Vec<Option<Landmark>>,
+    warnings: Vec<Error>,
     new_topic: Option<NewTopic>,
     keeps_queues: bool,
     checkpoint: Checkpoint,

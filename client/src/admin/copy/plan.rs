@@ -2,19 +2,23 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::{join_all, try_join_all};
 use futures_util::{StreamExt, TryStreamExt, stream};
-use liftmq_remoting::protocol::command::{CheckSubscription, SubscriptionCheck};
+use liftmq_remoting::protocol::command::{CheckSubscription, QueueData, SubscriptionCheck, perm};
 use liftmq_remoting::protocol::names::TOOLS_GROUP;
 
-use super::checkpoint::{Checkpoint, Row, Rows, key};
+use super::checkpoint::{Checkpoint, Landmark, Planned, Row, Rows, key};
 use super::placement::{Position, place};
 use super::{Copier, QueueCopy, TopicCopy};
 use crate::admin::offsets::PARALLEL_QUEUES;
 use crate::admin::topics::MAX_QUEUES_PER_BROKER;
 use crate::admin::{Admin, Session, TopicSettings};
 use crate::model::{Broker, Error, ErrorKind, Queue, Result, Route, Subscription, describe_subscription};
+
+/// How far ahead of this clock a start time may be, as it may have been read from another.
+const CLOCK_MARGIN: Duration = Duration::from_secs(5);
 
 /// What stays the same while a copy runs.
 pub(super) struct Job {
@@ -32,9 +36,20 @@ pub(super) struct NewTopic(Vec<(Arc<Broker>, u32)>);
 
 fn stale(flaw: String) -> Error {
     Error::new(
-        ErrorKind::Refused,
-        format!("the copy cannot go on from its checkpoint, as {flaw}; restart it"),
+        ErrorKind::WrongState,
+        format!("the copy cannot go on from where it was, as {flaw}; restart it"),
     )
+}
+
+fn unreadable(topic: &str, queues: &QueueData) -> Option<Error> {
+    let readable = if queues.perm & perm::READ == 0 { 0 } else { queues.read_queue_nums };
+    let (count, broker) =
+        (queues.read_queue_nums.max(queues.write_queue_nums), queues.broker_name.escape_debug());
+    (readable < count).then(|| {
+        let text =
+            format!("only {readable} of topic {topic}'s {count} queues on {broker} can be read and copied");
+        Error::new(ErrorKind::NoRoute, text)
+    })
 }
 
 impl Admin {
@@ -49,6 +64,9 @@ impl Admin {
         }
         if copy.since.zip(copy.until).is_some_and(|(since, until)| since >= until) {
             return Err(Error::invalid("the time to copy from is not before the time to copy until"));
+        }
+        if copy.follows && copy.since.is_some_and(|since| since > SystemTime::now() + CLOCK_MARGIN) {
+            return Err(Error::invalid("a copy that follows cannot start from a time in the future"));
         }
         let job = Job {
             subscription: Subscription::new(&copy.from, &copy.filter, &self.0.settings.namespace)?,
@@ -78,12 +96,34 @@ impl Admin {
         if new_topic.is_some() && checkpoint.rows.values().any(|row| row.to_end > 0) {
             return Err(stale(format!("topic {} no longer exists", copy.to)));
         }
-        let queues = job.queue_copies(&route, &targets, &checkpoint.rows, &BTreeSet::new()).await?;
-        Ok(Copier { keeps_queues: targets.len() == route.readable.len(), job, queues, new_topic, checkpoint })
+        let planned = job.queue_copies(&route, &targets, &checkpoint.rows, &BTreeSet::new()).await?;
+        let (queues, landmarks) = planned.into_iter().unzip();
+        let warnings = route.raw.queue_datas.iter().filter_map(|it| unreadable(&copy.from, it)).collect();
+        let keeps_queues = targets.len() == route.readable.len();
+        Ok(Copier { job, queues, landmarks, warnings, new_topic, keeps_queues, checkpoint })
     }
 }
 
 impl Session {
+    /// The record just before `next`, unless it has expired or cannot be read.
+    pub(super) async fn landmark_before(&self, queue: &Queue, next: u64) -> Result<Option<Landmark>> {
+        let Some(offset) = next.checked_sub(1) else { return Ok(None) };
+        let (mut records, _) = self.pull(queue, offset, 1).await?;
+        let record = records.pop().filter(|(at, _)| *at == offset).and_then(|(_, record)| record.ok());
+        Ok(record.map(|record| Landmark { offset, stored_at: record.store_timestamp() }))
+    }
+
+    /// Going on at the same offset of another queue would skip all that it has before that.
+    pub(super) async fn require_same_queue(&self, queue: &Queue, known: Option<Landmark>) -> Result<()> {
+        let Some(known) = known else { return Ok(()) };
+        match self.landmark_before(queue, known.offset + 1).await? {
+            Some(found) if found != known => Err(stale(format!(
+                "{queue} has another message at offset {}: it was made again, or is on another cluster",
+                known.offset
+            ))),
+            _ => Ok(()),
+        }
+    }
     /// Sorted, and at least one. Nothing if the topic does not exist.
     pub(super) async fn writable_queues(&self, topic: &str) -> Result<Option<Vec<Queue>>> {
         let mut queues = match self.instance.routes.fresh(topic).await {
@@ -179,7 +219,7 @@ impl Job {
         targets: &[Queue],
         saved: &Rows,
         known: &BTreeSet<Queue>,
-    ) -> Result<Vec<QueueCopy>> {
+    ) -> Result<Vec<Planned>> {
         let mut planning = Vec::new();
         for (index, from) in source.readable.iter().enumerate().filter(|(_, from)| !known.contains(*from)) {
             let position = Position { index, count: source.readable.len() };
@@ -194,7 +234,7 @@ impl Job {
         at: Position,
         targets: &[Queue],
         saved: Option<&Row>,
-    ) -> Result<QueueCopy> {
+    ) -> Result<Planned> {
         let (source, target) = self.sessions()?;
         let remote = source.remote(TOOLS_GROUP, from);
         let last = remote.end_offset().await?;
@@ -202,16 +242,21 @@ impl Job {
             Some(time) => remote.offset_at(time).await?.min(last),
             None => last,
         };
+        let start = match self.copy.since {
+            Some(time) => remote.offset_at(time).await?,
+            None => remote.first_offset().await?,
+        };
         let Some(row) = saved else {
-            let start = match self.copy.since {
-                Some(time) => remote.offset_at(time).await?,
-                None => remote.first_offset().await?,
-            };
             let to = place(from, Some(at), targets).clone();
-            return Ok(QueueCopy { from: from.clone(), to, offsets: start..end.max(start) });
+            let copy = QueueCopy { from: from.clone(), to, offsets: start..end.max(start) };
+            return Ok((copy, source.landmark_before(from, start).await?));
         };
         if row.next > last {
             return Err(stale(format!("{from} now ends at offset {last}, before {}", row.next)));
+        }
+        source.require_same_queue(from, row.landmark).await?;
+        if start < row.first {
+            return Err(stale(format!("it began at offset {} of {from}, and not at {start}", row.first)));
         }
         let to = targets.iter().find(|to| (to.broker(), to.id()) == (&*row.to_broker, row.to_queue));
         let to = to.ok_or_else(|| {
@@ -232,6 +277,7 @@ impl Job {
         if row.to_end > 0 {
             target.instance.remoting.with_retries(still_has_copies).await?;
         }
-        Ok(QueueCopy { from: from.clone(), to: to.clone(), offsets: row.next..end.max(row.next) })
+        let offsets = row.next..end.max(row.next);
+        Ok((QueueCopy { from: from.clone(), to: to.clone(), offsets }, row.landmark))
     }
 }

@@ -9,7 +9,7 @@ use futures_util::stream::FuturesUnordered;
 use liftmq_remoting::protocol::names::TOOLS_GROUP;
 use tokio::time::{Instant, sleep, sleep_until};
 
-use super::checkpoint::{Checkpoint, Rows, key};
+use super::checkpoint::{Checkpoint, Landmark, Planned, Rows, key};
 use super::plan::Job;
 use super::send::{Outgoing, is_lasting};
 use super::{Copier, CopyProgress, QueueCopy};
@@ -32,6 +32,7 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// A queue's copy, and how it has fared.
 struct Lane {
     copy: QueueCopy,
+    landmark: Option<Landmark>,
     /// Unknown until its first page.
     may_batch: Option<bool>,
     due: Instant,
@@ -40,8 +41,8 @@ struct Lane {
 }
 
 impl Lane {
-    fn new(copy: QueueCopy) -> Self {
-        Self { copy, may_batch: None, due: Instant::now(), failing: None }
+    fn new(copy: QueueCopy, landmark: Option<Landmark>) -> Self {
+        Self { copy, landmark, may_batch: None, due: Instant::now(), failing: None }
     }
 
     fn brokers(&self) -> (usize, usize) {
@@ -80,14 +81,15 @@ impl Copier {
         stop: impl Future<Output = ()>,
         mut report: impl FnMut(&CopyProgress),
     ) -> Result<CopyProgress> {
-        let Self { job, queues, new_topic, checkpoint, .. } = self;
+        let Self { job, queues, landmarks, warnings, new_topic, checkpoint, .. } = self;
         if let Some(topic) = new_topic {
             topic.create(&job).await?;
         }
-        let (waiting, in_flight, known, progress) = Default::default();
+        let (waiting, in_flight, known) = Default::default();
+        let progress = CopyProgress { warnings, ..CopyProgress::default() };
         let mut run =
             Run { waiting, in_flight, known, checkpoint, is_unsaved: true, progress, failure: None };
-        run.add(queues, job.copy.follows);
+        run.add(queues.into_iter().zip(landmarks), job.copy.follows);
         // Before anything is sent, so that a file that cannot be written costs no duplicates.
         run.save().await?;
 
@@ -132,12 +134,12 @@ impl Copier {
 }
 
 impl Run {
-    fn add(&mut self, queues: Vec<QueueCopy>, follows: bool) {
-        for copy in queues {
+    fn add(&mut self, queues: impl IntoIterator<Item = Planned>, follows: bool) {
+        for (copy, landmark) in queues {
             self.known.insert(copy.from.clone());
-            self.checkpoint.note(&copy, 0);
+            self.checkpoint.note(&copy, landmark, 0);
             self.is_unsaved = true;
-            self.waiting.extend((follows || !copy.offsets.is_empty()).then(|| Lane::new(copy)));
+            self.waiting.extend((follows || !copy.offsets.is_empty()).then(|| Lane::new(copy, landmark)));
         }
     }
 
@@ -158,7 +160,7 @@ impl Run {
     fn settle(&mut self, job: &Job, mut lane: Lane, step: Step, result: Result<()>) {
         self.in_flight.entry(lane.brokers()).and_modify(|in_flight| *in_flight -= 1);
         self.is_unsaved |= self.checkpoint.rows[&key(&lane.copy.from)].next != lane.copy.offsets.start;
-        self.checkpoint.note(&lane.copy, step.to_end);
+        self.checkpoint.note(&lane.copy, lane.landmark, step.to_end);
         self.progress.copied += step.copied;
         for (count, loss) in step.losses {
             self.progress.lost += count;
@@ -212,7 +214,7 @@ impl Run {
 }
 
 impl Job {
-    async fn new_queues(&self, known: BTreeSet<Queue>, saved: Rows) -> Result<Vec<QueueCopy>> {
+    async fn new_queues(&self, known: BTreeSet<Queue>, saved: Rows) -> Result<Vec<Planned>> {
         sleep(ROUTE_POLL).await;
         let (source, target) = self.sessions()?;
         let route = source.instance.routes.fresh(self.subscription.topic()).await?;
@@ -235,6 +237,9 @@ impl Job {
 
     async fn copy_page(&self, lane: &mut Lane, step: &mut Step) -> Result<()> {
         let ((source, target), QueueCopy { from, to, offsets }) = (self.sessions()?, &mut lane.copy);
+        if lane.failing.is_some() {
+            source.require_same_queue(from, lane.landmark).await?;
+        }
         let options =
             PullOptions { subscription: &self.subscription, most: PAGE as usize, hold: None, server: None };
         let page = source.remote(TOOLS_GROUP, from).pull(offsets.start, options).await.0?;
@@ -265,8 +270,16 @@ impl Job {
         }
 
         let (mut messages, mut places, mut damage) = (Vec::new(), Vec::new(), None);
+        if records.is_empty() && lane.landmark.is_none() && next > offsets.start {
+            // The filter has passed over them all.
+            lane.landmark = source.landmark_before(from, next).await?;
+        }
         for (offset, record) in records.into_iter().take_while(|(offset, _)| *offset < offsets.end) {
-            match record.ok().filter(|record| record.crc_matches()) {
+            let record = record.ok().filter(|record| record.crc_matches());
+            let landmark =
+                record.as_ref().map(|record| Landmark { offset, stored_at: record.store_timestamp() });
+            lane.landmark = landmark.or(lane.landmark);
+            match record {
                 Some(record) if self.subscription.takes(&record) => {
                     messages.push(Outgoing::copy_of(&record));
                     places.push(offset);

@@ -294,9 +294,13 @@ impl Change {
     }
 }
 
+const TYPES_OF_5_5: [&str; 8] =
+    ["NORMAL", "FIFO", "DELAY", "TRANSACTION", "PRIORITY", "LITE", "MIXED", "UNSPECIFIED"];
+
 impl Session {
     /// Finds what would stop a plan halfway, or what a broker would confirm and then ignore.
     async fn check(&self, change: &Change, actual: &Actual) -> Result<()> {
+        let mut message_type = None;
         let needs_v5 = match change.kind {
             ChangeKind::CreateTopic | ChangeKind::UpdateTopic => {
                 let settings = TopicEntry::from_values(&change.values).settings();
@@ -305,7 +309,8 @@ impl Session {
                     let old = actual.topics.get(&change.name).and_then(|all| all.get(broker));
                     settings.request(&change.name, old.cloned())?;
                 }
-                settings.message_type.is_some() || !settings.attributes.is_empty()
+                message_type = settings.message_type.as_deref().map(str::to_uppercase);
+                message_type.is_some() || !settings.attributes.is_empty()
             }
             ChangeKind::CreateGroup | ChangeKind::UpdateGroup => {
                 let settings = GroupEntry::from_values(&change.values).settings();
@@ -321,6 +326,15 @@ impl Session {
                     broker.name
                 );
                 return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+            let Some(name) = &message_type else { continue };
+            self.require_type(&broker, name).await?;
+            // A later release may have more types.
+            if !TYPES_OF_5_5.contains(&name.as_str()) && self.version(&broker).await? <= (5, 5) {
+                return Err(Error::invalid(format!(
+                    "the type {name} is none of {}",
+                    TYPES_OF_5_5.join(", ")
+                )));
             }
         }
         Ok(())

@@ -43,9 +43,10 @@ use workers::WorkerShares;
 use crate::model::{ConsumerStats, Error, ErrorKind, Event, Generation, Queue, Received, Reject};
 use crate::settings::ConsumerOptions;
 
-/// How many messages are fetched ahead, over all busy queues. More would leave the processor's caches
-/// before they are handled. Each queue's part is kept within the next two bounds.
+/// How many messages, and how many bytes of them, are fetched ahead over all busy queues. More would leave the
+/// processor's caches before they are handled. Each queue's part is kept within the next two bounds.
 const PREFETCH_IN_ALL: usize = 4096;
+const PREFETCH_BYTES: usize = 1536 * 1024;
 const PREFETCH_EACH: (usize, usize) = (32, 512);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -252,9 +253,10 @@ impl Deliverer {
         weight: usize,
     ) -> bool {
         let busy_queues = (self.turns.len() + self.over_share.len()).max(1);
-        let prefetch = (PREFETCH_IN_ALL / busy_queues).min(PREFETCH_EACH.1).max(self.least_prefetch);
-        let prefetch = prefetch.saturating_add(for_distance);
         let queue = open_queue(&mut self.queues, id);
+        let message_size = (queue.usage.bytes() / queue.pages.span().max(1)).max(1);
+        let share = PREFETCH_IN_ALL.min(PREFETCH_BYTES / message_size) / busy_queues;
+        let prefetch = share.min(PREFETCH_EACH.1).max(self.least_prefetch).saturating_add(for_distance);
         if queue.waiting.len() + expected >= prefetch {
             queue.refill_at = Some(prefetch / 2);
             return false;

@@ -220,7 +220,7 @@ impl Run {
     fn random_step(&mut self) {
         let any = self.dice.random::<u32>() as usize;
         match self.dice.random_range(0..12) {
-            10.. if !self.compressing.is_empty() => {
+            9..11 if !self.compressing.is_empty() => {
                 let (compressed, body) = self.compressing.swap_remove(any % self.compressing.len());
                 compressed.set(self.dice.random_bool(0.7).then_some(body)).unwrap();
             }

@@ -1,7 +1,7 @@
 //! The gRPC wire. The tests of handlers in `consumer/` also run over it.
 
 mod faults;
-mod lite;
+pub mod lite;
 mod priority;
 mod receiving;
 mod refusals;

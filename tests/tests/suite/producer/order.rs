@@ -12,6 +12,7 @@ behaviour!(
     each_key_keeps_one_queue_and_its_order_through_faults,
     a_queue_has_one_ordered_request_in_flight_and_batches_behind_it,
     order_holds_across_the_arrival_of_the_route_and_mixed_kinds,
+    order_holds_among_bodies_that_are_compressed_on_other_threads,
     a_failed_send_takes_its_keys_later_messages_with_it,
     an_expired_send_takes_its_keys_later_messages_with_it,
     keys_stay_put_while_their_broker_is_down,
@@ -44,6 +45,20 @@ async fn each_key_keeps_one_queue_and_its_order_through_faults(cluster: Cluster)
         assert!(records.iter().all(|record| record.queue == records[0].queue));
         assert_eq!(numbers(records), (first..2000).step_by(10).collect::<Vec<_>>());
     }
+}
+
+async fn order_holds_among_bodies_that_are_compressed_on_other_threads(cluster: Cluster) {
+    let scene = Scene::one_queue(cluster).await;
+    // A slow one, one that will not shrink, a small one and a quick one.
+    let bodies = [vec![b'x'; 200_000], noise(40_000), vec![b'x'; 10], vec![b'x'; 5000]];
+    let body = |number: i32| bodies[number as usize % bodies.len()].clone();
+    let message = |number| liftmq::Message::new(&scene.topic, body(number)).order_key(0).flag(number);
+    let receipts = send_all(&scene.producer, (0..60).map(message)).await;
+    let stored = scene.stored().await;
+    assert_receipts_match(&receipts, &stored);
+    assert_eq!(Vec::from_iter(stored.iter().map(|record| record.flag())), Vec::from_iter(0..60));
+    assert!(stored.iter().all(|record| record.payload() == body(record.flag())));
+    assert!(stored[0].body().len() < 1000);
 }
 
 async fn a_queue_has_one_ordered_request_in_flight_and_batches_behind_it(cluster: Cluster) {

@@ -12,7 +12,7 @@ behaviour!(
     blocking_handlers_overlap_and_may_use_a_blocking_producer,
     a_blocked_thread_keeps_its_key_past_its_grace,
 );
-behaviour!([mock, apache5] a_blocking_pop_consumer_calls_a_router);
+behaviour!([mock, apache5] a_blocking_pop_consumer_calls_a_router, a_blocking_consumer_changes_its_lite_topics);
 
 /// Runs `work` on a plain thread, which knows nothing of the test's runtime.
 async fn without_runtime<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
@@ -104,6 +104,23 @@ async fn a_blocked_thread_keeps_its_key_past_its_grace(cluster: Cluster) {
     stays("it is not retried beside itself", 10 * short, async || stage.seen.count() == 1).await;
     drop(release);
     stage.await_committed(1).await;
+    without_runtime(|| drop(consumer)).await;
+}
+
+async fn a_blocking_consumer_changes_its_lite_topics(cluster: Cluster) {
+    let stage = crate::grpc::lite::lite_stage(&cluster, &[]).await;
+    let builder = grpc_push(&stage.group, cluster.name_server()).subscribe_lite(&stage.topic, ["a"]);
+    let builder = builder.handler(stage.seen.accepting());
+    let consumer = without_runtime(|| {
+        let consumer = blocking::PushConsumer::start(builder).unwrap();
+        consumer.unsubscribe_lite(["a"]).unwrap();
+        consumer.subscribe_lite(["b"]).unwrap();
+        consumer
+    })
+    .await;
+    let messages = ["a", "b"].map(|name| Message::new(&stage.topic, name).lite_topic(name));
+    send_all(&started(cluster.producer()).await, messages).await;
+    assert_eq!(stage.seen.await_texts(1).await, ["b"]);
     without_runtime(|| drop(consumer)).await;
 }
 

@@ -156,10 +156,11 @@ impl Run {
                 });
                 Reply::Pop(poll, page, self.now - sent)
             }
-            Action::Extend(number, handle) => {
+            Action::Extend(number, mut handle) => {
                 let extended = result.map(|()| {
                     self.popped[handle.checkpoint.offset as usize].visible_at = visible_at;
-                    PopHandle { visible_at, ..handle }
+                    handle.visible_at = visible_at;
+                    handle
                 });
                 Reply::Extend(number, extended)
             }
