@@ -100,7 +100,7 @@ impl AdminBuilder {
     pub fn build(self) -> Result<Admin> {
         let (settings, listener) = (self.settings.checked()?, self.listener);
         if settings.is_grpc() {
-            return Err(crate::Error::needs_remoting("`Admin`"));
+            return Err(crate::model::Error::needs_remoting("`Admin`"));
         }
         Ok(Admin(Arc::new(Inner { settings, listener, lifecycle: Lifecycle::new("admin") })))
     }

@@ -254,8 +254,7 @@ impl Deliverer {
     ) -> bool {
         let busy_queues = (self.turns.len() + self.over_share.len()).max(1);
         let queue = open_queue(&mut self.queues, id);
-        let message_size = (queue.usage.bytes() / queue.pages.span().max(1)).max(1);
-        let share = PREFETCH_IN_ALL.min(PREFETCH_BYTES / message_size) / busy_queues;
+        let share = PREFETCH_IN_ALL.min(PREFETCH_BYTES / queue.pages.message_weight().max(1)) / busy_queues;
         let prefetch = share.min(PREFETCH_EACH.1).max(self.least_prefetch).saturating_add(for_distance);
         if queue.waiting.len() + expected >= prefetch {
             queue.refill_at = Some(prefetch / 2);

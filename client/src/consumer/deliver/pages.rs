@@ -45,6 +45,11 @@ impl PendingPages {
         self.pages.iter().map(|pending| pending.unfinished).sum()
     }
 
+    /// What a message of the newest page weighs, on average.
+    pub(super) fn message_weight(&self) -> usize {
+        self.pages.back().map_or(0, |last| last.weight / last.done.len().max(1))
+    }
+
     /// The message at the commit point.
     pub fn first_unfinished(&self) -> Option<Received> {
         let pending = self.pages.front()?;

@@ -27,7 +27,7 @@ async fn java_and_our_consumer_receive_every_kind_of_message_intact(cluster: Clu
     let (java, topic, net) = (cluster.java(), cluster.topic(2).await, cluster.interpose().await);
     let mut sent = Vec::new();
     for compression in [Compression::Zlib, Compression::Lz4, Compression::Zstd] {
-        let producer = started(net.producer().compression(compression)).await;
+        let producer = started(net.producer().compression(compression).max_batch_bytes(1 << 20)).await;
         let samples = Sample::assortment();
         for sample in &samples {
             let delivery = producer.send_async(message(&topic, sample)).await.unwrap();
