@@ -148,11 +148,26 @@ impl History {
         let violations = self.violations();
         assert!(
             violations.is_empty(),
-            "{} violations, from {:?}\nunder {:#?}\n{}",
+            "{} violations, from {:?}\n{}\nunder {:#?}\n{}",
             violations.len(),
             &violations[..violations.len().min(20)],
+            Vec::from_iter(violations.iter().take(3).map(|found| self.evidence(*found))).join("\n"),
             self.outages,
             Vec::from(self.notes.clone()).join("\n"),
         );
+    }
+
+    /// Shows whether two messages changed places on their way to the brokers, or from them.
+    fn evidence(&self, violation: Violation) -> String {
+        let Violation::Reordered { earlier, later } = violation else { return String::new() };
+        let is_either = |number: u64| [earlier, later].contains(&number);
+        let sends = Vec::from_iter(self.sends.iter().filter(|sent| is_either(sent.number)));
+        let stored = self.on_brokers.iter().flatten().enumerate().filter(|(_, number)| is_either(**number));
+        let deliveries = Vec::from_iter(self.deliveries.iter().filter(|got| is_either(got.number)));
+        format!(
+            "{sends:?}\nstored {:?}\n{deliveries:?}\nkeys moved at {:?}",
+            Vec::from_iter(stored),
+            self.reroutes
+        )
     }
 }

@@ -187,7 +187,10 @@ async fn a_proxy_that_enforces_tls_and_acl(setup: Setup) {
         let consumer = reading(topic, user).handler(|_| async { Ok(()) }).build().unwrap();
         assert_eq!(consumer.start().await.unwrap_err().kind(), kind, "{user:?}");
     }
-    let error = over_grpc(&anonymous, READER).topic(OPEN).build().unwrap().start().await.unwrap_err();
+    // This port asks for no client certificate, whatever the settings say.
+    started(over_grpc(&anonymous, READER).topic(OPEN)).await;
+    let distrustful = files.trusting("other-ca").server_name(SERVER_NAME);
+    let error = over_grpc(&distrustful, READER).topic(OPEN).build().unwrap().start().await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::NoNameServer, "{error}");
     assert!(cluster.stored(&closed).await.is_empty());
 }

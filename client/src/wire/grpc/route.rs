@@ -69,11 +69,14 @@ impl Grpc {
             });
         }
 
-        let mut types = reply.queues.iter().take(1).flat_map(|queue| queue.accepted_types());
-        match types.find(|kind| matches!(kind, MessageType::Priority | MessageType::Lite)) {
-            Some(kind) => self.topic_types.lock().insert(topic.to_owned(), kind),
-            None => self.topic_types.lock().remove(topic),
-        };
+        match reply.queues.first().and_then(|queue| queue.accepted_types().next()) {
+            Some(kind @ (MessageType::Priority | MessageType::Lite)) => {
+                self.topic_types.lock().insert(topic.to_owned(), kind);
+            }
+            // The proxy could not ask a broker, so the type that it gave before stands.
+            Some(MessageType::Unspecified) => {}
+            _ => drop(self.topic_types.lock().remove(topic)),
+        }
         Ok(route)
     }
 

@@ -19,6 +19,8 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     // The topic's brokers have no master, or have left the route.
     (FORBIDDEN, &["no writable queue"], Refusal::Busy),
     (FORBIDDEN, &[], Refusal::Forbidden),
+    // The proxy could not ask a broker for the topic's type.
+    (WRONG_MESSAGE_TYPE, &["expected type is UNSPECIFIED"], Refusal::Busy),
     (WRONG_MESSAGE_TYPE, &[], Refusal::WrongMessageType),
     (ILLEGAL_TAG, &[], Refusal::BadMessage),
     (ILLEGAL_KEY, &[], Refusal::BadMessage),

@@ -42,6 +42,8 @@ const REFUSALS: &[(i32, &[&str], Refusal)] = &[
     (code::NO_PERMISSION, &["signature"], Refusal::BadCredentials),
     (code::NO_PERMISSION, &["username"], Refusal::BadCredentials),
     (code::NO_PERMISSION, &[], Refusal::Forbidden),
+    // The proxy could not ask a broker for the topic's type.
+    (code::MESSAGE_ILLEGAL, &["expected type is UNSPECIFIED"], Refusal::Busy),
     (code::MESSAGE_ILLEGAL, &["TopicMessageType"], Refusal::WrongMessageType),
     (code::MESSAGE_ILLEGAL, &["key is missing"], Refusal::NeedsKey),
     (code::MESSAGE_ILLEGAL, &[], Refusal::BadMessage),
