@@ -85,6 +85,16 @@ impl Queue {
         Self::on(self.host(), wire_topic, wire_topic, id)
     }
 
+    /// The same queue under another broker's name. Requests for it still go the same way.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn named(&self, broker: &str) -> Self {
+        let TopicBroker { topic, wire_topic, .. } = &*self.topic_broker;
+        let (topic, wire_topic, name) = (topic.clone(), wire_topic.clone(), broker.into());
+        let topic_broker =
+            TopicBroker { topic, wire_topic, name, broker: Some(Box::new(self.host().clone())) };
+        Self { topic_broker: Arc::new(topic_broker), id: self.id }
+    }
+
     /// A static topic's queue has a name of its own in place of its broker's.
     pub(crate) fn is_static(&self) -> bool {
         self.broker() != self.host().name

@@ -224,7 +224,11 @@ fn popped(
         queue_id: record.queue_id(),
         offset: record.queue_offset(),
     });
-    let queue = Queue { id: record.queue_id().max(0) as u32, ..request.queue.clone() };
+    let mut queue = Queue { id: record.queue_id().max(0) as u32, ..request.queue.clone() };
+    // A proxy pops from another broker if the one that was asked for has left its route.
+    if !checkpoint.broker_name.is_empty() && checkpoint.broker_name != queue.broker() {
+        queue = queue.named(&checkpoint.broker_name);
+    }
     let receipt = ReceiptHandle { text, message_id: system.message_id };
     let lite_topic = system.lite_topic.filter(|_| request.is_lite);
     let handle = PopHandle { queue, visible_at, checkpoint, lite_topic, receipt };
