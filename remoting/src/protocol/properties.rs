@@ -148,8 +148,7 @@ pub fn retain(encoded: &mut String, keep: impl Fn(&str) -> bool) {
 #[inline]
 pub fn get<'a>(encoded: &'a [u8], name: &str) -> Option<&'a str> {
     // Looking for one of the name's bytes passes over most other properties in one step.
-    let Some(first) = name.as_bytes().first() else { return None };
-    memchr::memrchr_iter(*first, encoded).find_map(|start| {
+    memchr::memrchr_iter(*name.as_bytes().first()?, encoded).find_map(|start| {
         if start > 0 && encoded[start - 1] != VALUE_END {
             return None;
         }

@@ -11,6 +11,7 @@ use super::plan::{Plan, SECOND, Style, span};
 use crate::history::schedule::{pick, request_fault};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(clippy::enum_variant_names, reason = "that is what RocketMQ calls it")]
 pub(super) enum Server {
     Broker(usize),
     NameServer(usize),

@@ -141,7 +141,7 @@ async fn each_status_gives_its_true_outcome(cluster: Cluster) {
         (status::BODY_TOO_LARGE, "", ErrorKind::InvalidMessage, Outcome::NotStored),
         (status::BAD_REQUEST, "", ErrorKind::Refused, Outcome::NotStored),
     ] {
-        let _fault = proxy(&cluster).inject(Fault::error(code, text).on(RequestKind::Send).times(1));
+        proxy(&cluster).inject(Fault::error(code, text).on(RequestKind::Send).times(1));
         let error = producer.send(Message::new(&topic, "x")).await.unwrap_err();
         assert_eq!((error.kind(), error.outcome()), (kind, outcome), "{error}");
         assert!(error.to_string().contains(&code.to_string()) && !error.to_string().contains('\u{1b}'));
@@ -151,7 +151,7 @@ async fn each_status_gives_its_true_outcome(cluster: Cluster) {
 async fn a_lost_reply_is_unknown_and_its_retry_keeps_the_id(cluster: Cluster) {
     let topic = cluster.topic_of("NORMAL", 1).await;
     let builder = || producer(&cluster).topic(&topic).attempt_timeout(SHORT);
-    let _fault = proxy(&cluster).inject(Fault::lose_reply().on(RequestKind::Send).times(2));
+    proxy(&cluster).inject(Fault::lose_reply().on(RequestKind::Send).times(2));
     let once = started(builder().retry_unknown(false)).await;
     assert_eq!(once.send(Message::new(&topic, "once")).await.unwrap_err().outcome(), Outcome::Unknown);
     let receipt = started(builder()).await.send(Message::new(&topic, "twice")).await.unwrap();
@@ -175,7 +175,7 @@ async fn a_request_to_reconnect_is_followed_and_fails_nothing(cluster: Cluster) 
     let _consumer = reader(&stage, &relay.address()).invisible_time(PATIENCE).started().await;
     let producer =
         started(patient(&cluster.group(), &relay.address()).topic(&stage.topic).max_retries(0)).await;
-    let _slow = proxy(&cluster).inject(Fault::late_reply(A_WHILE).on(RequestKind::Send));
+    proxy(&cluster).inject(Fault::late_reply(A_WHILE).on(RequestKind::Send));
     let deliveries = accept_all(&producer, numbered(&stage.topic, 0..100)).await;
     stage.seen.await_texts(1).await;
     proxy(&cluster).ask_to_reconnect();
@@ -221,7 +221,7 @@ async fn a_proxy_inside_a_broker_is_found_by_the_route(setup: Setup) {
 async fn a_lost_ordered_receive_does_not_block_its_queue(cluster: Cluster) {
     let group = cluster.group_with_retries(true, 5, A_WHILE).await;
     let stage = Stage { group, ..Stage::with(&cluster, texts(0..3)).await };
-    let _fault = proxy(&cluster).inject(Fault::cut_reply().on(RequestKind::Pop).times(1));
+    proxy(&cluster).inject(Fault::cut_reply().on(RequestKind::Pop).times(1));
     let builder = reader(&stage, &cluster.grpc_address()).invisible_time(Duration::from_secs(3600));
     let _consumer = builder.started().await;
     assert_eq!(stage.seen.await_texts(3).await, texts(0..3));

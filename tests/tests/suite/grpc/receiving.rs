@@ -204,7 +204,10 @@ async fn a_hung_queue_stops_no_other_of_its_broker(cluster: Cluster) {
     let opened = gate.clone();
     let handler = stage.seen.then(move |message: Received| {
         let held = (message.queue().id() == 0).then(|| opened.clone().cancelled_owned());
-        async move { Ok(futures_util::future::OptionFuture::from(held).await.unwrap_or(())) }
+        async move {
+            futures_util::future::OptionFuture::from(held).await;
+            Ok(())
+        }
     });
     let _consumer = push(&stage).concurrency(8).handler(handler).started().await;
     stage.seen.await_texts(4).await;
