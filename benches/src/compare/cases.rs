@@ -149,7 +149,6 @@ pub fn all() -> Vec<Case> {
         ]);
         add(server, "async-128", "`send_async` against the peers' batching, 128 B", "send", 128, &[
             (Liftmq, "--in-flight 8192"),
-            
             (Java, "--mode batch --batch 1024 --in-flight 8"),
             (Java, "--mode auto-batch --batch 256 --in-flight 8192"),
             (Go, "--mode batch --batch 256 --in-flight 16"),
@@ -179,6 +178,10 @@ pub fn all() -> Vec<Case> {
             ]);
             add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
+    }
+    // That crate's consumer reads nothing from the sink.
+    for case in cases.iter_mut().filter(|case| case.server == Kind::Sink && case.work == "consume") {
+        case.entrants.retain(|entrant| entrant.client != Rust);
     }
     cases.extend(grpc());
     cases.extend(scale());
@@ -240,6 +243,7 @@ fn as_applications_do(server: Kind) -> Vec<Case> {
         ], ""),
         far("far-send", "Sends to a broker 20 ms away", "send", &[
             (Liftmq, "--in-flight 16384"),
+            (Liftmq, "--in-flight 32768"),
             (Java, "--mode batch --batch 1024 --in-flight 16"),
             (Go, "--mode batch --batch 1024 --in-flight 16"),
             (Bare, "--batch 1024 --in-flight 16"),

@@ -27,6 +27,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 /// A handler that takes no longer than this, beyond a round trip, frees its workers as fast as a pop
 /// can fill them.
 const QUICK_CALL: Duration = Duration::from_millis(1);
+/// With calls this short, one pop's messages are done before the next pop can be answered.
+const BRIEF_CALL: Duration = Duration::from_micros(100);
 
 /// A broker keeps only 100 lite topics ready for a client, by default. After this many messages with no
 /// break, there may be more that it has passed over.
@@ -172,7 +174,7 @@ impl Source {
     /// A pop cannot leave out retried or merged messages or, over gRPC, any queue. So the source is not popped while
     /// many of those wait. If their calls hang, it is popped for its other messages' sake, as far as the
     /// budget allows.
-    fn has_enough(&self, config: &ConsumerConfig, deliverer: &Deliverer) -> bool {
+    fn has_enough(&self, config: &ConsumerConfig, ahead: usize, deliverer: &Deliverer) -> bool {
         let options = &config.options;
         // An ordered queue gives no more by itself.
         let is_unavoidable = |part: &Part| match part {
@@ -186,7 +188,7 @@ impl Source {
             } else {
                 status.waiting
             };
-            let enough = options.concurrency.saturating_mul(options.largest_batch());
+            let enough = options.concurrency.saturating_mul(options.largest_batch()).saturating_add(ahead);
             !lane.unopened.is_empty() || (held >= enough && !status.is_stuck)
         })
     }
@@ -458,6 +460,10 @@ impl Polls {
         if free == 0 {
             return;
         }
+        let is_brief =
+            !self.config.options.orderly && deliverer.usual_call().is_some_and(|it| it <= BRIEF_CALL);
+        let ahead = if is_brief { MOST_PER_POP } else { 0 };
+        free = free.saturating_add(ahead);
         // A full queue has messages that cannot start, as it has its share of the workers or of the budget.
         let mut full = Vec::new();
         for source in self.sources.values() {
@@ -485,7 +491,7 @@ impl Polls {
         // A broker that takes pops but no acknowledgements would otherwise pile them up without end.
         let most_ending = options.concurrency.max(4 * MOST_PER_POP);
         for source in self.sources.values_mut().filter(|source| free > 0 && source.ending < most_ending) {
-            if source.has_enough(&self.config, deliverer) {
+            if source.has_enough(&self.config, ahead, deliverer) {
                 continue;
             }
             let is_full = |queue: &&Queue| full.contains(&source.lanes[&Part::Queue(queue.id())].id);
