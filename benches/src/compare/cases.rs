@@ -179,8 +179,8 @@ pub fn all() -> Vec<Case> {
             add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
     }
-    // That crate's consumer reads nothing from the sink.
-    for case in cases.iter_mut().filter(|case| case.server == Kind::Sink && case.work == "consume") {
+    // That crate's requests time out against the sink.
+    for case in cases.iter_mut().filter(|case| case.server == Kind::Sink) {
         case.entrants.retain(|entrant| entrant.client != Rust);
     }
     cases.extend(grpc());

@@ -18,7 +18,14 @@ impl SpanExporter for Discard {
 
 /// Samples one trace in `one_in`.
 pub fn install(one_in: Option<u32>) -> Result<()> {
-    PrometheusBuilder::new().install_recorder()?;
+    let recorder = PrometheusBuilder::new().install_recorder()?;
+    // Histograms keep every sample until this has run.
+    std::thread::spawn(move || {
+        loop {
+            std::thread::sleep(std::time::Duration::from_secs(1));
+            recorder.run_upkeep();
+        }
+    });
     if let Some(one_in) = one_in {
         let sampler = Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(1.0 / f64::from(one_in))));
         global::set_tracer_provider(

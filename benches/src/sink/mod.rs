@@ -209,7 +209,6 @@ impl Session {
             cluster: "DefaultCluster".into(),
             broker_name,
             broker_addrs,
-            enable_acting_master: Some(false),
             ..BrokerData::default()
         };
         Json(TopicRoute {

@@ -9,8 +9,8 @@ use crate::model::{Kind, Message, Queue, Receipt, Received, SendError};
 pub(super) struct Span(pub Context);
 
 impl Span {
-    /// A child of the current context, which the message then carries.
-    pub fn send(message: &mut Message) -> Self {
+    /// A child of the current context.
+    pub fn send(message: &Message) -> Self {
         let span = Self::start("send", SpanKind::Producer, message.topic(), &Context::current());
         span.describe(|| {
             let kind = match message.kind() {
@@ -22,10 +22,18 @@ impl Span {
             details(message.id().unwrap_or_default(), message.body(), message.get_tag())
                 .chain([KeyValue::new("messaging.rocketmq.message.type", kind)])
         });
-        global::get_text_map_propagator(|propagator| {
-            propagator.inject_context(&span.0, &mut Carrier(message))
-        });
         span
+    }
+
+    /// Has the message carry this span's context.
+    pub fn inject(&self, message: &mut Message) {
+        global::get_text_map_propagator(|propagator| {
+            propagator.inject_context(&self.0, &mut Carrier(message))
+        });
+    }
+
+    pub fn is_recording(&self) -> bool {
+        self.0.span().is_recording()
     }
 
     /// A child of the context that the message carries.
@@ -70,7 +78,7 @@ impl Span {
 
     /// Most spans of a busy service are not sampled, and their attributes are never made.
     fn describe<A: IntoIterator<Item = KeyValue>>(&self, attributes: impl FnOnce() -> A) {
-        if self.0.span().is_recording() {
+        if self.is_recording() {
             self.0.span().set_attributes(attributes());
         }
     }

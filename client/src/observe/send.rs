@@ -82,6 +82,17 @@ impl SendObserver {
         if !self.is_on && span.is_disabled() {
             return Ok(());
         }
+        #[cfg(feature = "otel")]
+        let mut otel = None;
+        #[cfg(feature = "otel")]
+        if self.opentelemetry && span.is_disabled() && self.hooks.is_empty() && self.tracer.is_none() {
+            let only_watcher = otel.insert(super::otel::Span::send(message));
+            // Nobody will ask how this send ends, and a watch would cost more than the rest of it.
+            if !only_watcher.is_recording() {
+                only_watcher.inject(message);
+                return Ok(());
+            }
+        }
         let given = message.clone();
         let verdict = span.in_scope(|| self.hooks.before(|hook| hook.before_send(&self.group, message)));
         // A hook may have put a new message in its place.
@@ -89,9 +100,13 @@ impl SendObserver {
         if matches!(given.kind(), Kind::Half | Kind::Reply) {
             message.options_mut().kind = given.kind();
         }
+        #[cfg(feature = "otel")]
+        if self.opentelemetry {
+            otel.get_or_insert_with(|| super::otel::Span::send(message)).inject(message);
+        }
         let watch = SendWatch {
             #[cfg(feature = "otel")]
-            otel: self.opentelemetry.then(|| super::otel::Span::send(message)),
+            otel,
             given,
             started,
             span,

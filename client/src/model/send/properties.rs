@@ -1,5 +1,7 @@
 //! A message's properties in wire form, with no allocation while they are short.
 
+use std::ops::Range;
+
 use liftmq_remoting::protocol::properties::{self, KEY_END, VALUE_END};
 
 /// Enough for a tag and a short key, or for an order key of up to 15 bytes.
@@ -59,8 +61,9 @@ impl Properties {
     /// Replaces one property; an empty value removes it. Neither part may hold a separator.
     #[inline(always)]
     pub fn set(&mut self, name: &str, value: &str) {
-        if self.get(name).is_some() {
-            self.retain(&|other| other != name);
+        if let Some(old) = self.get(name) {
+            let value_at = old.as_ptr().addr() - self.as_bytes().as_ptr().addr();
+            self.remove(value_at - name.len() - 1..value_at + old.len() + 1);
         }
         if !value.is_empty() {
             self.push(name.as_bytes(), value.as_bytes());
@@ -89,6 +92,17 @@ impl Properties {
             text.push(KEY_END);
             text.extend_from_slice(value);
             text.push(VALUE_END);
+        }
+    }
+
+    #[inline(never)]
+    fn remove(&mut self, property: Range<usize>) {
+        match self {
+            Self::Inline { len, bytes } => {
+                bytes.copy_within(property.end.., property.start);
+                *len -= property.len() as u8;
+            }
+            Self::Heap { text, .. } => drop(text.drain(property)),
         }
     }
 
