@@ -58,7 +58,10 @@ pub(super) async fn drain_and_check(world: &World, left: &Aftermath) {
     }
     let early = journal.failures.iter().find(|failure| {
         let is_routing = matches!(failure.kind, ErrorKind::NoRoute | ErrorKind::NoNameServer);
-        is_routing && !left.may_lack_route && failure.ended < failure.send.at + timeout
+        // A proxy may lose the route first. Its refusal is an attempt, and no other may be allowed.
+        let was_last_attempt = failure.text.contains("refused with status")
+            && world.plan.settings.as_ref().is_some_and(|settings| settings.max_retries == 0);
+        is_routing && !was_last_attempt && !left.may_lack_route && failure.ended < failure.send.at + timeout
     });
     if let Some(problem) =
         early.map(|early| format!("send {} gave up early: {}", early.send.number, early.text))

@@ -234,10 +234,14 @@ async fn lite_topics_outlive_a_restart_of_the_broker_and_of_the_proxy(setup: Set
         let builder =
             grpc_pop(&stage.group, &address).subscribe_lite(&stage.topic, ["a"]).invisible_time(INVISIBLE);
         let builder = builder.rebalance_interval(Duration::from_secs(3600));
-        let _consumer = builder.handler(stage.seen.accepting()).started().await;
+        let consumer = builder.handler(stage.seen.accepting()).started().await;
         let producer = started(patient(&cluster.group(), &address)).await;
         for server in [BROKER_A, "proxy-0"] {
             cluster.kill(server).await;
+            // Behind a proxy, a restart between two pops shows only at the next `rebalance_interval`.
+            if server == BROKER_A && address != cluster.name_server() {
+                eventually("a pop fails", async || !consumer.health().is_ok()).await;
+            }
             cluster.restart(server).await;
             producer.send(Message::new(&stage.topic, server).lite_topic("a")).await.unwrap();
             stage.seen.await_body(server).await;

@@ -93,7 +93,7 @@ async fn batched_and_resent_bodies_reach_the_handler_byte_for_byte(cluster: Clus
         bodies.push(body);
     }
 
-    let received = Inbox::of(&scene.cluster, &scene.topic).await.await_received(2 + bodies.len()).await;
+    let received = Inbox::of(&scene.cluster, &scene.topic).await.await_received(4 + bodies.len()).await;
     for (result, body) in results.into_iter().zip(bodies) {
         let receipt = result.unwrap();
         assert!(received.iter().any(|message| message.id() == receipt.id() && message.body() == body));
