@@ -12,8 +12,11 @@ behaviour!(brokers_before_5_5_have_no_lite_topics);
 async fn brokers_before_5_5_have_no_lite_topics(cluster: Cluster) {
     let (line, target) = (Line::open(&cluster).await, cluster.target());
     let (has_lite, has_priority) = (!target.is_before([5, 5, 0]), !target.is_before([5, 4, 0]));
-    let code = line.code(SyncLiteTopics::default()).await;
-    assert_eq!(code, if has_lite { ILLEGAL_OPERATION } else { NOT_SUPPORTED });
+    // 4.7.1 leaves a request that it does not know unanswered.
+    if !target.is_before([4, 8, 0]) {
+        let code = line.code(SyncLiteTopics::default()).await;
+        assert_eq!(code, if has_lite { ILLEGAL_OPERATION } else { NOT_SUPPORTED });
+    }
 
     cluster.put_topic(&line.topic, &[BROKER_A], 2).await;
     for (kind, is_known) in [("LITE", has_lite), ("PRIORITY", has_priority)] {
