@@ -12,8 +12,8 @@ behaviour!(brokers_before_5_5_have_no_lite_topics);
 async fn brokers_before_5_5_have_no_lite_topics(cluster: Cluster) {
     let (line, target) = (Line::open(&cluster).await, cluster.target());
     let (has_lite, has_priority) = (!target.is_before([5, 5, 0]), !target.is_before([5, 4, 0]));
-    // 4.7.1 leaves a request that it does not know unanswered.
-    if !target.is_before([4, 8, 0]) {
+    // Before 4.9, a request that the broker does not know gets no answer.
+    if !target.is_before([4, 9, 0]) {
         let code = line.code(SyncLiteTopics::default()).await;
         assert_eq!(code, if has_lite { ILLEGAL_OPERATION } else { NOT_SUPPORTED });
     }
