@@ -105,9 +105,13 @@ impl Window {
         let (least, per_microsecond, most) = BYTES_IN_FLIGHT;
         self.most_bytes =
             (least as u128 + per_microsecond as u128 * quickest.as_micros()).min(most as u128) as usize;
-        if took > quickest + QUEUEING_TOLERATED {
+        // A lone request has not queued behind ours, so a narrower window would not have helped it.
+        if took > quickest + QUEUEING_TOLERATED && self.requests > 1 {
             self.shrink(sent, now);
-        } else if self.requests * 2 >= self.limit && took < quickest + QUEUEING_TOLERATED / 2 {
+        } else if took < quickest + QUEUEING_TOLERATED / 2
+            // It grows only when it is used, but a light load still undoes what a bad moment has done.
+            && (self.requests * 2 >= self.limit || self.limit < FIRST_LIMIT)
+        {
             self.limit = (self.limit + 1).min(MAX_LIMIT);
         }
     }

@@ -19,6 +19,7 @@ behaviour!(
     no_batch_passes_32767_messages,
     the_largest_properties_are_safe_in_a_batch,
     queues_that_wait_in_line_leave_without_a_reply_and_keep_their_order,
+    a_brokers_pause_does_not_narrow_the_window_for_good,
 );
 behaviour!([mock, apache5] a_timer_never_reaches_a_batch);
 
@@ -179,15 +180,35 @@ async fn the_largest_properties_are_safe_in_a_batch(cluster: Cluster) {
     assert!(request_sizes(&scene).iter().any(|size| *size > 1));
 }
 
+async fn a_brokers_pause_does_not_narrow_the_window_for_good(cluster: Cluster) {
+    let scene = Scene::new(cluster, &[BROKER_A], 1, |builder| builder.batching(false)).await;
+    let busy = scene.net.on(SENDS).times(3).answer(liftmq_remoting::protocol::code::SYSTEM_BUSY);
+    scene.producer.send(scene.message("refused at first")).await.unwrap();
+    assert_eq!(busy.hits(), 3);
+    for message in numbered(&scene.topic, 0..30) {
+        scene.producer.send(message).await.unwrap();
+    }
+    let _slow = scene.net.on(SENDS).times(1).delay_reply(A_WHILE);
+    scene.producer.send(scene.message("slow")).await.unwrap();
+
+    let held = scene.net.on(SENDS).hold_reply();
+    let unanswered = accept_all(&scene.producer, numbered(&scene.topic, 0..8)).await;
+    held.await_hits(8).await;
+    held.lift();
+    receipts(unanswered).await;
+}
+
 async fn queues_that_wait_in_line_leave_without_a_reply_and_keep_their_order(cluster: Cluster) {
     let scene = Scene::new(cluster, &[BROKER_A], 200, |builder| builder).await;
     let keyed = |numbers: std::ops::Range<usize>| {
         numbers.map(|number| scene.message(&number.to_string()).order_key(number as i32 % 200))
     };
-    let held = scene.net.on(SENDS).times(4).hold_reply();
-    let unanswered = accept_all(&scene.producer, keyed(0..4)).await;
+    // No reply passes, as a slow one would narrow the window down to the requests that are held.
+    let held = scene.net.on(SENDS).hold_reply();
+    let mut unanswered = accept_all(&scene.producer, keyed(0..4)).await;
     held.await_hits(4).await;
-    send_all(&scene.producer, keyed(4..200)).await;
+    unanswered.extend(accept_all(&scene.producer, keyed(4..200)).await);
+    held.await_hits(5).await;
     held.lift();
     receipts(unanswered).await;
 
