@@ -25,7 +25,7 @@ impl OnPath {
         let period = now.saturating_duration_since(*self.since.get_or_insert(now));
         if period >= distance.max(SHORTEST_PERIOD) {
             let periods = distance.saturating_sub(NEXT_DOOR).div_duration_f64(period);
-            self.messages = (self.answered as f64 * periods) as usize;
+            self.messages = (self.answered as f64 * periods).round() as usize;
             (self.since, self.answered) = (Some(now), 0);
         }
         self.answered += messages;
@@ -48,7 +48,7 @@ mod tests {
                 now += Duration::from_millis(1);
                 path.answered(100, distance, now);
             }
-            assert!(path.messages().abs_diff(expected) <= 1, "{}", path.messages());
+            assert_eq!(path.messages(), expected);
             path.answered(100, distance, now + Duration::from_secs(100));
             assert_eq!(path.messages(), 0);
         }

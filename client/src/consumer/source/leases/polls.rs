@@ -29,6 +29,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 const QUICK_CALL: Duration = Duration::from_millis(1);
 /// With calls this short, one pop's messages are done before the next pop can be answered.
 const BRIEF_CALL: Duration = Duration::from_micros(100);
+/// A pop brings few messages, so a backlog may be popped by this many further requests at once.
+const FURTHER_POPS: u8 = 7;
 
 /// A broker keeps only 100 lite topics ready for a client, by default. After this many messages with no
 /// break, there may be more that it has passed over.
@@ -58,9 +60,18 @@ impl LaneId {
     }
 }
 
-/// What one pop reads. With no queue id, it is every queue of the source.
+/// What one pop reads.
 #[derive(Clone, Debug)]
-pub(super) struct PollId(SourceId, Option<u32>);
+pub(super) struct PollId(SourceId, Target);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Target {
+    /// Every queue of the source.
+    All,
+    /// The same, beside that pop. The broker does not hold it, so it never outlasts the backlog.
+    Further(u8),
+    Queue(u32),
+}
 
 /// A record as it arrived. It is decompressed only once the budget has room for it.
 pub(super) struct Unopened {
@@ -76,7 +87,7 @@ struct Source {
     /// The queues that the route lists, by id. Empty once the source is no longer to be popped.
     listed: Vec<Queue>,
     lanes: BTreeMap<Part, Lane>,
-    pollers: BTreeMap<Option<u32>, Poller>,
+    pollers: BTreeMap<Target, Poller>,
     /// What its latest message took in memory.
     weight: Option<usize>,
     /// Acknowledgements and the like in flight.
@@ -138,11 +149,11 @@ impl Source {
         })
     }
 
-    /// `queue` is one of its own, and `target` is that queue's id or, for all of them, none.
+    /// `queue` is one of its own, and the `target` if that is a single queue.
     fn pop(
         &mut self,
         queue: Queue,
-        target: Option<u32>,
+        target: Target,
         most: usize,
         hold: Duration,
         options: &ConsumerOptions,
@@ -160,7 +171,7 @@ impl Source {
             searches_lite_topics: searches && self.run == 0,
             subscription: self.subscription.clone(),
             queue,
-            is_for_all_queues: target.is_none(),
+            is_for_all_queues: !matches!(target, Target::Queue(_)),
             most,
             // The invisible time is counted from the request, so a hold must not use much of it.
             hold: hold.min(LONGEST_HOLD).min(options.invisible_time / 4),
@@ -193,9 +204,26 @@ impl Source {
         })
     }
 
-    fn is_popping(&self, target: Option<u32>) -> bool {
+    /// Whether it has a backlog whose order of arrival does not matter, and which comes to no harm if the
+    /// handler slows down. A proxy holds every receive.
+    fn takes_further_pops(&self, config: &ConsumerConfig) -> bool {
+        self.pollers.get(&Target::All).is_some_and(|poller| poller.has_backlog && poller.asked.is_some())
+            && !config.options.orderly
+            && config.options.auto_extend
+            && config.options.concurrency > 1
+            && !config.settings.is_grpc()
+            && !self.lanes.contains_key(&Part::Merged)
+    }
+
+    fn is_popping(&self, target: Target) -> bool {
         self.pollers.get(&target).is_some_and(|poller| poller.asked.is_some())
     }
+}
+
+/// How many messages the workers get through in this time, counting only whole calls.
+fn done_within(time: Duration, options: &ConsumerOptions, deliverer: &Deliverer) -> usize {
+    let calls = deliverer.usual_call().map_or(0, |usual| time.as_nanos() / usual.as_nanos().max(1));
+    usize::try_from(calls).unwrap_or(usize::MAX).saturating_mul(options.concurrency)
 }
 
 fn source_of(queue: &Queue) -> SourceId {
@@ -445,10 +473,16 @@ impl Polls {
         deliverer: &Deliverer,
         actions: &mut Vec<Action>,
     ) {
-        for source in self.sources.values_mut().filter(|source| !source.is_popping(None)) {
+        for source in self.sources.values_mut().filter(|source| !source.is_popping(Target::All)) {
             if let Some(queue) = source.listed.first().cloned() {
                 let fit = source.weight.map_or(most, |weight| deliverer.pages_that_fit(weight, 0));
-                actions.push(source.pop(queue, None, most.min(fit).max(1), wait, &self.config.options));
+                actions.push(source.pop(
+                    queue,
+                    Target::All,
+                    most.min(fit).max(1),
+                    wait,
+                    &self.config.options,
+                ));
             }
         }
     }
@@ -489,7 +523,7 @@ impl Polls {
 
         let options = &self.config.options;
         // A broker that takes pops but no acknowledgements would otherwise pile them up without end.
-        let most_ending = options.concurrency.max(4 * MOST_PER_POP);
+        let most_ending = options.concurrency.max(2 * (usize::from(FURTHER_POPS) + 1) * MOST_PER_POP);
         for source in self.sources.values_mut().filter(|source| free > 0 && source.ending < most_ending) {
             if source.has_enough(&self.config, ahead, deliverer) {
                 continue;
@@ -503,9 +537,11 @@ impl Polls {
                     .listed
                     .iter()
                     .filter(|queue| !is_full(queue))
-                    .map(|queue| (queue.clone(), Some(queue.id())))
+                    .map(|queue| (queue.clone(), Target::Queue(queue.id())))
                     .collect(),
-                false => source.listed.first().map(|queue| (queue.clone(), None)).into_iter().collect(),
+                false => {
+                    source.listed.first().map(|queue| (queue.clone(), Target::All)).into_iter().collect()
+                }
             };
             for (queue, target) in targets {
                 let weight = source.weight.unwrap_or(1);
@@ -532,6 +568,21 @@ impl Polls {
                     (asked, bytes) = (asked + most, bytes + (most - 1) * weight);
                 }
                 actions.push(source.pop(queue, target, most, LONGEST_HOLD, options));
+            }
+
+            let Some(queue) = source.listed.first().filter(|_| !picks_queues).cloned() else { continue };
+            let weight = source.weight.unwrap_or(1);
+            let wanted = free.saturating_add(done_within(queue.host().distance(), options, deliverer));
+            for target in (0..FURTHER_POPS).map(Target::Further) {
+                if source.takes_further_pops(&self.config)
+                    && !source.is_popping(target)
+                    && asked + MOST_PER_POP <= wanted
+                    && deliverer.pages_that_fit(weight, bytes) >= MOST_PER_POP
+                {
+                    (asked, bytes) = (asked + MOST_PER_POP, bytes + MOST_PER_POP * weight);
+                    actions.push(source.pop(queue.clone(), target, MOST_PER_POP, Duration::ZERO, options));
+                    source.pollers.entry(target).or_default().has_backlog = true;
+                }
             }
         }
     }
