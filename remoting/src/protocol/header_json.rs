@@ -32,6 +32,9 @@ struct Written<'a> {
     opaque: i32,
     #[serde(skip_serializing_if = "str::is_empty")]
     remark: &'a str,
+    /// The frame says this too, but the crate `rocketmq-client-rust` ignores a reply without it.
+    #[serde(rename = "serializeTypeCurrentRPC")]
+    encoding: &'static str,
     version: i32,
 }
 
@@ -43,6 +46,7 @@ pub(super) fn encode(header: &Header, out: &mut Vec<u8>) {
         language: header.language_name(),
         opaque: header.opaque,
         remark: &header.remark,
+        encoding: "JSON",
         version: header.version,
     };
     serde_json::to_writer(out, &written).expect("numbers and strings always serialise into memory");

@@ -36,10 +36,9 @@ fn binary_header_is_javas_byte_for_byte() {
 }
 
 #[test]
-fn json_header_is_javas_but_for_its_redundant_member() {
+fn json_header_is_javas() {
     assert_eq!(decode(&json_frame(JAVA_JSON, "hi")), Ok(java_frame(Encoding::Json)));
-    let ours = JAVA_JSON.replace(r#""serializeTypeCurrentRPC":"JSON","#, "");
-    assert_eq!(encode(&java_frame(Encoding::Json)), json_frame(&ours, "hi"));
+    assert_eq!(encode(&java_frame(Encoding::Json)), json_frame(JAVA_JSON, "hi"));
 }
 
 #[test]
