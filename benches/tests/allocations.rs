@@ -24,7 +24,7 @@ async fn allocations_each(work: impl Future<Output = ()>) -> f64 {
 
 /// One test, because the count is of the whole process.
 #[tokio::test]
-async fn messages_cost_no_allocation_but_for_long_properties_and_a_handlers_future() {
+async fn messages_cost_no_allocation_but_for_a_handlers_future() {
     let (address, topic) = (sink::start().unwrap(), sink::topic("count", 8, 512, Shape::App));
 
     let producer = DefaultProducer::builder("count")
@@ -60,7 +60,7 @@ async fn messages_cost_no_allocation_but_for_long_properties_and_a_handlers_futu
         }
     });
     let sending = sending.await;
-    assert!(sending < 1.25, "{sending} allocations for each send with a key and properties");
+    assert!(sending < 0.75, "{sending} allocations for each send with a key and properties");
 
     let builder = PullConsumer::builder("count")
         .name_server(&address)

@@ -7,6 +7,7 @@ pub(crate) mod locked_file;
 mod on_path;
 pub(crate) mod panic;
 pub(crate) mod search;
+pub(crate) mod spare_buffers;
 mod tasks;
 mod timer;
 

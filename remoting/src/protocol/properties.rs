@@ -1,5 +1,7 @@
 //! A message's properties: `key 0x01 value 0x02`, repeated, with no escaping.
 
+use std::ops::Range;
+
 pub const KEY_END: u8 = 1;
 pub const VALUE_END: u8 = 2;
 /// The most that a broker stores, its own additions included.
@@ -109,8 +111,13 @@ fn is_listed(name: &str) -> bool {
 /// Whether `text` holds a byte that would end its property early and start another.
 #[inline]
 pub fn has_separator(text: &str) -> bool {
-    // With no early exit, this compiles to a few vector instructions, or to nothing for a literal.
-    text.bytes().fold(false, |found, byte| found | (byte == KEY_END) | (byte == VALUE_END))
+    // With no early exit and a fixed length, this compiles to a few vector instructions.
+    let any =
+        |bytes: &[u8]| bytes.iter().fold(false, |found, byte| found | matches!(*byte, KEY_END | VALUE_END));
+    match text.as_bytes().last_chunk::<8>() {
+        Some(last) => any(last) || text.as_bytes().as_chunks::<8>().0.iter().any(|chunk| any(chunk)),
+        None => any(text.as_bytes()),
+    }
 }
 
 /// Appends one property. The caller has checked both parts with [`has_separator`].
@@ -147,15 +154,36 @@ pub fn retain(encoded: &mut String, keep: impl Fn(&str) -> bool) {
 /// The value of `name`. As in Java, the last duplicate wins and an empty value is no value.
 #[inline]
 pub fn get<'a>(encoded: &'a [u8], name: &str) -> Option<&'a str> {
-    // Looking for one of the name's bytes passes over most other properties in one step.
-    memchr::memrchr_iter(*name.as_bytes().first()?, encoded).find_map(|start| {
-        if start > 0 && encoded[start - 1] != VALUE_END {
-            return None;
+    const WINDOW: usize = 16;
+    // A name starts with its first byte and is followed by a separator. Few other places have both, and
+    // a window of places is tested for them in a few vector instructions.
+    let (first, ends) = (*name.as_bytes().first()?, encoded.get(name.len()..)?);
+    let starts = &encoded[..ends.len()];
+    let is_likely = |(start, end): (&u8, &u8)| (*start == first) & (*end == KEY_END);
+    let search = |places: Range<usize>| {
+        let likely = places.rev().filter(|at| is_likely((&starts[*at], &ends[*at])));
+        likely.filter_map(|at| value_at(encoded, at, name)).next()
+    };
+    let ((front, starts), (_, ends)) = (starts.as_rchunks::<WINDOW>(), ends.as_rchunks::<WINDOW>());
+    for (index, (starts, ends)) in starts.iter().zip(ends).enumerate().rev() {
+        let from = front.len() + index * WINDOW;
+        if starts.iter().zip(ends).fold(false, |found, pair| found | is_likely(pair))
+            && let Some(value) = search(from..from + WINDOW)
+        {
+            return str::from_utf8(value).ok();
         }
-        let [KEY_END, rest @ ..] = encoded[start..].strip_prefix(name.as_bytes())? else { return None };
-        let value = &rest[..memchr::memchr(VALUE_END, rest).unwrap_or(rest.len())];
-        (!value.is_empty()).then(|| str::from_utf8(value).ok())
-    })?
+    }
+    str::from_utf8(search(0..front.len())?).ok()
+}
+
+/// The value of the property that starts at `start`, if that has this name.
+#[inline]
+fn value_at<'a>(encoded: &'a [u8], start: usize, name: &str) -> Option<&'a [u8]> {
+    if start > 0 && encoded[start - 1] != VALUE_END {
+        return None;
+    }
+    let [KEY_END, rest @ ..] = encoded[start..].strip_prefix(name.as_bytes())? else { return None };
+    Some(&rest[..memchr::memchr(VALUE_END, rest).unwrap_or(rest.len())]).filter(|value| !value.is_empty())
 }
 
 /// Every property in stored order, duplicates included.
@@ -176,6 +204,20 @@ mod tests {
         assert_eq!(get(encoded, "a"), Some("2"));
         assert_eq!(get(encoded, "empty"), None);
         assert_eq!(iter(encoded).collect::<Vec<_>>(), [("a", "1"), ("ab", "x"), ("a", "2")]);
+    }
+
+    #[test]
+    fn a_name_and_a_separator_are_found_at_every_place() {
+        for (before, after) in (0..40).flat_map(|before| (0..40).map(move |after| (before, after))) {
+            let (before, after) = ("a".repeat(before), "a".repeat(after));
+            let encoded = format!("{before}ab\x01no\x02ab\x01yes\x02ax\x01{after}");
+            assert_eq!(get(encoded.as_bytes(), "ab"), Some("yes"));
+            assert_eq!(
+                get(format!("ab\x01{before}!\x02{after}").as_bytes(), "ab"),
+                Some(&*format!("{before}!"))
+            );
+            assert!(has_separator(&format!("{before}\x02{after}")) && !has_separator(&before));
+        }
     }
 
     #[test]

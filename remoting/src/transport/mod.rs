@@ -4,6 +4,7 @@
 //! one, and its single timer holds every deadline even while the peer reads nothing.
 
 mod address;
+mod buffers;
 mod connection;
 mod dial;
 mod driver;
@@ -17,6 +18,7 @@ pub mod tls;
 mod write;
 
 pub use address::Address;
+pub use buffers::Buffers;
 pub use connection::{Connection, Request, parse_reply};
 pub use dial::{BoxFuture, Dial, Socket, TcpDial, connect_to_any};
 pub use driver::Endpoint;

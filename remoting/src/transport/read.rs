@@ -4,6 +4,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use tokio::io::{AsyncRead, AsyncReadExt, ReadBuf};
 
+use super::buffers::{Buffers, WORTH_KEEPING};
 use super::{CloseReason, Socket};
 use crate::protocol::{Frame, Header};
 
@@ -13,7 +14,7 @@ const OWN_BUFFER_FROM: usize = BUFFER_SIZE / 2;
 
 /// Cuts a socket's bytes into frames.
 ///
-/// Each body has an allocation of its own size. Messages are views of it, so one that is kept
+/// Each body has an allocation of about its own size. Messages are views of it, so one that is kept
 /// pins its own reply and nothing else, which is what the consumer's budget counts.
 pub(super) struct FrameReader {
     buffer: Box<[u8]>,
@@ -21,13 +22,15 @@ pub(super) struct FrameReader {
     end: usize,
     /// A large frame so far, and its full length.
     large: Option<(Vec<u8>, usize)>,
+    /// Kept only through a run of large frames, so that a quiet connection holds none.
+    spare: Option<Buffers>,
     /// Set whenever bytes arrive, for the driver to clear.
     pub heard: bool,
 }
 
 impl FrameReader {
     pub fn new() -> Self {
-        Self { buffer: vec![0; BUFFER_SIZE].into(), start: 0, end: 0, large: None, heard: false }
+        Self { buffer: vec![0; BUFFER_SIZE].into(), start: 0, end: 0, large: None, spare: None, heard: false }
     }
 
     pub fn poll_frame(
@@ -59,7 +62,7 @@ impl FrameReader {
 
     fn take_frame(&mut self) -> Result<Option<Frame>, crate::protocol::DecodeError> {
         if let Some((frame, _)) = self.large.take_if(|(frame, len)| frame.len() == *len) {
-            return Frame::decode(frame.into()).map(Some);
+            return Frame::decode(self.spare.get_or_insert_default().lend(frame)).map(Some);
         }
         let Some((prefix, rest)) = self.buffer[self.start..self.end].split_first_chunk() else {
             return Ok(None);
@@ -68,10 +71,18 @@ impl FrameReader {
         if let Some(frame) = rest.get(..len) {
             self.start += 4 + len;
             let (header, body_at) = Header::decode(frame)?;
-            return Ok(Some(Frame { header, body: Bytes::copy_from_slice(&frame[body_at..]) }));
+            let body = &frame[body_at..];
+            if body.len() < WORTH_KEEPING {
+                self.spare = None;
+                return Ok(Some(Frame { header, body: Bytes::copy_from_slice(body) }));
+            }
+            let spare = self.spare.get_or_insert_default();
+            let mut copy = spare.take_close(body.len());
+            copy.extend_from_slice(body);
+            return Ok(Some(Frame { header, body: spare.lend(copy) }));
         }
         if len >= OWN_BUFFER_FROM {
-            let mut frame = Vec::with_capacity(len);
+            let mut frame = self.spare.get_or_insert_default().take_close(len);
             frame.extend_from_slice(rest);
             self.large = Some((frame, len));
             self.start = self.end;

@@ -114,14 +114,19 @@ impl Message {
 
     /// Adds a key by which the broker can find the message. It must hold no space.
     #[inline]
-    pub fn key(self, key: impl AsRef<str>) -> Self {
-        let key = key.as_ref();
-        if key.is_empty() || key.contains(' ') {
-            return self.flawed(format!("the key {key:?} is empty or holds a space, which separates keys"));
+    pub fn key(mut self, key: impl AsRef<str>) -> Self {
+        self.add_key(key.as_ref());
+        self
+    }
+
+    fn add_key(&mut self, key: &str) {
+        if key.is_empty() || key.as_bytes().contains(&b' ') {
+            return self
+                .note_flaw(format!("the key {key:?} is empty or holds a space, which separates keys"));
         }
         match self.properties.get(key::KEYS).map(|earlier| format!("{earlier} {key}")) {
-            Some(keys) => self.with_system(key::KEYS, "a key", &keys),
-            None => self.with_system(key::KEYS, "a key", key),
+            Some(keys) => self.set_system(key::KEYS, "a key", &keys),
+            None => self.set_system(key::KEYS, "a key", key),
         }
     }
 
@@ -129,7 +134,12 @@ impl Message {
     /// bytes 1 or 2, and the name must not be one of RocketMQ's.
     #[inline]
     pub fn property(mut self, name: impl AsRef<str>, value: impl AsRef<str>) -> Self {
-        let (name, value) = (name.as_ref(), value.as_ref());
+        self.add_property(name.as_ref(), value.as_ref());
+        self
+    }
+
+    /// The builders work in place, as each move of a message is a copy of it.
+    fn add_property(&mut self, name: &str, value: &str) {
         let flaw = if name.is_empty() || value.is_empty() {
             "has an empty name or value, which the broker would drop"
         } else if properties::has_separator(name) || properties::has_separator(value) {
@@ -137,10 +147,9 @@ impl Message {
         } else if properties::is_system(name) {
             "is reserved by RocketMQ"
         } else {
-            self.properties.set(name, value);
-            return self;
+            return self.properties.set(name, value);
         };
-        self.flawed(format!("the property {name:?} {flaw}"))
+        self.note_flaw(format!("the property {name:?} {flaw}"));
     }
 
     /// Keeps this message in order with others of the same key, in the queue that Java's
@@ -226,7 +235,7 @@ impl Message {
 
     /// [`property`](Self::property), in place.
     pub fn set_property(&mut self, name: impl AsRef<str>, value: impl AsRef<str>) {
-        *self = std::mem::replace(self, Self::new("", "")).property(name, value);
+        self.add_property(name.as_ref(), value.as_ref());
     }
 
     /// The topic, without any namespace.
@@ -326,11 +335,16 @@ impl Message {
 
     #[inline]
     pub(crate) fn with_system(mut self, name: &str, what: &str, value: &str) -> Self {
+        self.set_system(name, what, value);
+        self
+    }
+
+    #[inline]
+    fn set_system(&mut self, name: &str, what: &str, value: &str) {
         if properties::has_separator(value) {
-            return self.flawed(format!("{what} holds the byte 0x01 or 0x02, which separate properties"));
+            return self.note_flaw(format!("{what} holds the byte 0x01 or 0x02, which separate properties"));
         }
         self.properties.set(name, value);
-        self
     }
 
     /// The last delay set wins.
@@ -356,8 +370,13 @@ impl Message {
     }
 
     pub(crate) fn flawed(mut self, flaw: String) -> Self {
-        self.options_mut().flaw.get_or_insert(flaw);
+        self.note_flaw(flaw);
         self
+    }
+
+    #[cold]
+    fn note_flaw(&mut self, flaw: String) {
+        self.options_mut().flaw.get_or_insert(flaw);
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use liftmq_remoting::protocol::properties::{self, KEY_END, VALUE_END};
+use liftmq_remoting::protocol::properties::{self, KEY_END, VALUE_END, key};
+
+use crate::support::spare_buffers;
 
 /// Enough for a tag and a short key, or for an order key of up to 15 bytes.
 const INLINE: usize = 30;
-/// Once they need an allocation, it has room for a trace context and a few more.
-const SPARE: usize = 144;
 
 #[derive(Clone)]
 pub(crate) enum Properties {
@@ -19,12 +19,19 @@ pub(crate) enum Properties {
         text: Vec<u8>,
         /// Has the [`bit_of`] each name, so that most new names need no search for an older value.
         names: u32,
+        /// If set, there is a key that is not blank. That spares a search in each message of a batch.
+        surely_has_key: bool,
     },
 }
 
 #[inline(always)]
 fn bit_of(name: &[u8]) -> u32 {
     1 << ((name.len() + name.last().map_or(0, |last| usize::from(*last))) % 32)
+}
+
+#[inline(always)]
+fn is_plain_key(name: &[u8], value: &[u8]) -> bool {
+    name == key::KEYS.as_bytes() && value.first().is_some_and(u8::is_ascii_graphic)
 }
 
 impl Properties {
@@ -58,6 +65,19 @@ impl Properties {
         if may_have { properties::get(self.as_bytes(), name) } else { None }
     }
 
+    #[inline]
+    pub fn surely_has_key(&self) -> bool {
+        matches!(self, Self::Heap { surely_has_key: true, .. })
+    }
+
+    /// Leaves it empty, and gives its allocation for another message to use.
+    #[inline]
+    pub fn take_buffer(&mut self) -> Option<Vec<u8>> {
+        let Self::Heap { text, surely_has_key, .. } = self else { return None };
+        *surely_has_key = false;
+        Some(std::mem::take(text))
+    }
+
     /// Replaces one property; an empty value removes it. Neither part may hold a separator.
     #[inline(always)]
     pub fn set(&mut self, name: &str, value: &str) {
@@ -83,10 +103,11 @@ impl Properties {
                 *len += added as u8;
                 return;
             }
-            *self = Self::on_heap(old, added + SPARE);
+            *self = Self::on_heap(old);
         }
-        if let Self::Heap { text, names } = self {
+        if let Self::Heap { text, names, surely_has_key } = self {
             *names |= bit_of(name);
+            *surely_has_key |= is_plain_key(name, value);
             text.reserve(added);
             text.extend_from_slice(name);
             text.push(KEY_END);
@@ -102,16 +123,26 @@ impl Properties {
                 bytes.copy_within(property.end.., property.start);
                 *len -= property.len() as u8;
             }
-            Self::Heap { text, .. } => drop(text.drain(property)),
+            Self::Heap { text, surely_has_key, .. } => {
+                *surely_has_key &= !text[property.start..].starts_with(key::KEYS.as_bytes());
+                text.drain(property);
+            }
         }
     }
 
     #[inline(never)]
-    fn on_heap(old: &[u8], room: usize) -> Self {
-        let mut text = Vec::with_capacity(old.len() + room);
+    fn on_heap(old: &[u8]) -> Self {
+        let (mut text, mut names, mut surely_has_key, mut start) = (spare_buffers::take(), 0, false, 0);
         text.extend_from_slice(old);
-        let names = old.split(|byte| [KEY_END, VALUE_END].contains(byte)).step_by(2);
-        Self::Heap { text, names: names.fold(0, |bits, name| bits | bit_of(name)) }
+        for (at, byte) in old.iter().enumerate() {
+            if *byte == KEY_END {
+                names |= bit_of(&old[start..at]);
+                surely_has_key |= is_plain_key(&old[start..at], &old[at + 1..]);
+            } else if *byte == VALUE_END {
+                start = at + 1;
+            }
+        }
+        Self::Heap { text, names, surely_has_key }
     }
 
     #[inline(never)]
@@ -136,13 +167,14 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn the_inline_form_is_the_wire_form(edits in prop::collection::vec(("[abé]{1,2}", "[xé]{0,14}"), 0..12)) {
+        fn the_inline_form_is_the_wire_form(edits in prop::collection::vec(("[abé]{1,2}|KEYS", "[xé ]{0,14}"), 0..12)) {
             let (mut ours, mut plain) = (Properties::EMPTY, String::new());
             for (name, value) in edits {
                 ours.set(&name, &value);
                 properties::set(&mut plain, &name, &value);
                 prop_assert_eq!((ours.as_bytes(), ours.len()), (plain.as_bytes(), plain.len()));
                 prop_assert_eq!(ours.get("ab"), properties::get(plain.as_bytes(), "ab"));
+                prop_assert!(!ours.surely_has_key() || ours.get("KEYS").is_some_and(|keys| keys.starts_with('x')));
             }
         }
     }

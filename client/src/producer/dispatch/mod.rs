@@ -24,7 +24,7 @@ use tokio_util::sync::CancellationToken;
 use crate::model::{AttemptResult, Broker, Receipt, Result, Route};
 use crate::producer::outbox::{Attempt, FollowUp, InFlight, SentRequest};
 use crate::settings::ProducerOptions;
-use crate::support::{Timer, clock};
+use crate::support::{Timer, clock, spare_buffers};
 use crate::wire::{RawReply, SendRequest, Sender, Submitted};
 
 /// A topic with no send for between one and two of these is forgotten.
@@ -215,6 +215,11 @@ impl Dispatcher {
                     let receipt = Receipt { result: batch.result.clone(), slot: entry.slot, id: *entry.id() };
                     observer.stored(&mut entry.message, &receipt);
                 }
+            }
+            // After a shutdown the messages may yet be given back, as failed.
+            if batch.result.stored().is_some() {
+                let messages = batch.entries.iter_mut().map(|entry| &mut entry.message);
+                spare_buffers::give(messages.filter_map(|message| message.properties.take_buffer()));
             }
         }
         self.producer.room.notify_waiters();

@@ -112,5 +112,5 @@ fn lacks_key(entry: &Entry) -> bool {
         '\u{85}' | '\u{A0}' | '\u{2007}' | '\u{202F}' => false,
         other => other.is_whitespace() || ('\u{1C}'..='\u{1F}').contains(&other),
     };
-    entry.message.get_keys().flat_map(str::chars).all(is_blank)
+    !entry.message.properties.surely_has_key() && entry.message.get_keys().flat_map(str::chars).all(is_blank)
 }

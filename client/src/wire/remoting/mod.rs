@@ -1,7 +1,6 @@
 //! RocketMQ's remoting protocol, as operations. Each is written once, for consumers and `Admin` alike.
 
 mod bans;
-mod buffers;
 mod lite;
 mod pop;
 mod queue;

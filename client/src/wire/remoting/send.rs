@@ -7,12 +7,13 @@ use liftmq_remoting::protocol::batch::{BatchWriter, COPY_LIMIT, OVERHEAD};
 use liftmq_remoting::protocol::command::{Command, SendMessage};
 use liftmq_remoting::protocol::properties::{self, key};
 use liftmq_remoting::protocol::{FieldValue, Fields, Frame, Header, code, names, sys_flag, version};
-use liftmq_remoting::transport::{CallError, CloseReason, Connection, Priority, Request, parse_reply};
+use liftmq_remoting::transport::{
+    Buffers, CallError, CloseReason, Connection, Priority, Request, parse_reply,
+};
 use rustc_hash::FxHashMap;
 use smol_str::SmolStr;
 
 use super::Remoting;
-use super::buffers::Buffers;
 use super::queue::offset_of;
 use super::refusal::call_error;
 use crate::model::{
