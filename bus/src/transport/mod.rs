@@ -92,17 +92,15 @@ impl Transport {
 
     /// A proxy, unlike a name server, does not list its cluster's brokers.
     async fn look_for_proxy(self: Arc<Self>) {
+        use liftmq::ErrorKind::{Authentication, PermissionDenied, Unsupported};
         loop {
-            for server in self.admin.name_servers().await.into_iter().flatten() {
-                match server.brokers.map_err(|error| error.kind()) {
-                    Err(liftmq::ErrorKind::Unsupported) => {
-                        return self.is_behind_proxy.store(true, Ordering::Relaxed);
-                    }
-                    Err(liftmq::ErrorKind::Authentication | liftmq::ErrorKind::PermissionDenied) | Ok(_) => {
-                        return;
-                    }
-                    Err(_) => {}
-                }
+            let servers = self.admin.name_servers().await.into_iter().flatten();
+            let errors = Vec::from_iter(servers.map(|server| server.brokers.err().map(|error| error.kind())));
+            if errors.contains(&Some(Unsupported)) {
+                return self.is_behind_proxy.store(true, Ordering::Relaxed);
+            }
+            if errors.iter().any(|error| matches!(error, None | Some(Authentication | PermissionDenied))) {
+                return;
             }
             tokio::time::sleep(topics::LOOK_UP_INTERVAL).await;
         }

@@ -14,6 +14,7 @@ use crate::rig::*;
 behaviour!(a_saturated_service_stops_no_other, sends_to_a_busy_service_outlive_their_sender);
 behaviour!([mock] a_call_to_any_node_passes_over_a_busy_one, callers_that_keep_trying_send_little);
 behaviour!([mock] a_nodes_own_requests_have_the_same_limit, a_send_that_cannot_be_put_off_is_sent_again);
+behaviour!([mock] a_send_that_cannot_be_put_off_and_whose_sender_has_left_is_reported);
 
 /// Its handlers wait for a permit of the gate. `ran` gets each request's first word once it is through.
 fn gated(name: &str, ran: &Seen) -> (Service, Arc<Semaphore>) {
@@ -103,6 +104,20 @@ async fn a_send_that_cannot_be_put_off_is_sent_again(cluster: Cluster) {
     refused.await_hits(2).await;
     gate.add_permits(1);
     ran.becomes(&["first", "sent"]).await;
+}
+
+async fn a_send_that_cannot_be_put_off_and_whose_sender_has_left_is_reported(cluster: Cluster) {
+    let (rig, net, events) = (Rig::new(&cluster), cluster.interpose().await, Seen::new());
+    let host = patient(&net.address(), &rig.name, "vms", "host").on_event(events.listener());
+    let (api, host) = (rig.node("api", "api").await, host.start().await.unwrap());
+    let _gate = busy(&host, "vm", &Seen::new()).await;
+    api.send("vm", &ask("sent")).await.unwrap();
+    api.shutdown().await.unwrap();
+    events.until(|event| matches!(event, NodeEvent::NodeLeft { .. }).then_some(())).await;
+
+    net.on(SENDS).topic(&rig.topic("requests")).answer(liftmq_remoting::protocol::code::MESSAGE_ILLEGAL);
+    let is_report = |event| matches!(event, NodeEvent::BackgroundError { error, .. } if error.to_string().contains("dropped send"));
+    events.until(|event| is_report(event).then_some(())).await;
 }
 
 async fn a_call_to_any_node_passes_over_a_busy_one(cluster: Cluster) {

@@ -1,9 +1,13 @@
-//! Puts a 5.x proxy's remoting port between the nodes and the cluster. `bus/tests/through-proxy` uses it.
+//! A 5.x proxy's remoting port between the nodes and the cluster. `bus/tests/through-proxy` puts a real one there.
 
+use liftmq_remoting::protocol::code;
+use liftmq_remoting::protocol::command::{Command, GetClusterInfo};
 use liftmq_tests::*;
 use tokio::runtime::Handle;
 
-use crate::rig::Rig;
+use crate::rig::*;
+
+behaviour!([mock] a_proxy_is_recognised_also_if_its_first_answer_is_an_error);
 
 /// A proxy creates nothing, so these are made as an operator would, with the types that it enforces.
 const TOPICS: [(&str, &[&str]); 3] = [
@@ -26,6 +30,24 @@ const TOPICS: [(&str, &[&str]); 3] = [
     ("DELAY", &["webhook-retries", "standard-webhook-retries"]),
     ("MIXED", &["requests", "job--test|Ask"]),
 ];
+
+async fn a_proxy_is_recognised_also_if_its_first_answer_is_an_error(cluster: Cluster) {
+    let (rig, net) = (Rig::new(&cluster), cluster.interpose().await);
+    let host = rig.node("vms", "host").await;
+    host.register(who("vm")).await.unwrap();
+    let failing = net.on([GetClusterInfo::CODE]).answer(code::SYSTEM_ERROR);
+    let api = patient(&net.address(), &rig.name, "api", "api").start().await.unwrap();
+    failing.await_hits(1).await;
+    let asks_for_a_pushed_reply = async || {
+        api.call("vm", &ask("")).await.unwrap();
+        cluster.stored(&rig.topic("requests")).await.last().unwrap().property("REPLY_TO_CLIENT").is_some()
+    };
+    assert!(asks_for_a_pushed_reply().await);
+
+    net.on([GetClusterInfo::CODE]).answer(code::NOT_SUPPORTED);
+    failing.lift();
+    eventually("replies come through a topic", async || !asks_for_a_pushed_reply().await).await;
+}
 
 pub fn interpose_if_asked(rig: Rig) -> Rig {
     let Ok(address) = std::env::var("LIFTMQ_BUS_PROXY") else { return rig };

@@ -18,6 +18,7 @@ use crate::rig::*;
 
 behaviour!(a_matching_event_is_posted_and_signed, a_failing_delivery_is_retried_and_dead_lettered);
 behaviour!([mock] requests_share_connections, an_address_in_a_stored_url_must_pass_the_policy);
+behaviour!([mock] an_event_whose_retry_the_broker_refuses_comes_again);
 behaviour!([mock] a_replayed_dead_letter_gets_one_more_attempt, a_dead_endpoint_delays_no_other, the_policy_judges_resolved_addresses, https_verifies_the_server, a_delivery_outlives_its_node);
 
 pub async fn node(rig: &Rig, name: &str, settings: WebhookSettings) -> Bus {
@@ -80,6 +81,17 @@ async fn a_matching_event_is_posted_and_signed(cluster: Cluster) {
             .iter()
             .all(|post| post.target == "/unsigned" && !post.headers.contains_key("webhook-signature"))
     );
+}
+
+async fn an_event_whose_retry_the_broker_refuses_comes_again(cluster: Cluster) {
+    let (rig, net, endpoint) = (Rig::new(&cluster), cluster.interpose().await, Endpoint::start().await);
+    let bus = patient(&net.address(), &rig.name, "hooks", "a").webhooks(settings()).start().await.unwrap();
+    create(&bus, endpoint.url("/flaky")).await;
+    let retries = net.on(SENDS).topic(&rig.topic("webhook-retries")).times(1);
+    let refused = retries.answer(liftmq_remoting::protocol::code::MESSAGE_ILLEGAL);
+    bus.fire("/vm/1", &()).await.unwrap();
+    refused.await_hits(1).await;
+    eventually("it is posted again", async || endpoint.posts_to("/flaky").len() > 1).await;
 }
 
 async fn a_failing_delivery_is_retried_and_dead_lettered(cluster: Cluster) {
