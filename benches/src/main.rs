@@ -6,7 +6,7 @@ use liftmq_benches::{compare, drive, sink};
 enum Command {
     /// Runs the comparison.
     Run(compare::Options),
-    /// Is liftmq's side of one case.
+    /// Is liftmq's side of a case that needs its optional features.
     Liftmq(drive::Load),
     /// Is the bare socket's side of one case.
     Bare(drive::Load),

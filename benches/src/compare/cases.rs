@@ -179,10 +179,6 @@ pub fn all() -> Vec<Case> {
             add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
     }
-    // That crate's requests time out against the sink.
-    for case in cases.iter_mut().filter(|case| case.server == Kind::Sink) {
-        case.entrants.retain(|entrant| entrant.client != Rust);
-    }
     cases.extend(grpc());
     cases.extend(scale());
     cases
@@ -226,6 +222,12 @@ fn as_applications_do(server: Kind) -> Vec<Case> {
             (Liftmq, "--in-flight 4096 --secure"),
             (Liftmq, "--in-flight 4096"),
             (Java, "-Dtls.enable=true --mode batch --batch 256 --in-flight 16 --secure"),
+            (Bare, "--batch 256 --in-flight 16 --secure"),
+            (Bare, "--batch 256 --in-flight 16"),
+        ]),
+        case("build", "Making those messages, and sending nothing", "build", 512, &[
+            (Liftmq, ""),
+            (LiftmqTelemetry, "--sample-one-in 100"),
         ]),
         case("telemetry", "The same with metrics and spans", "send", 512, &[
             (Liftmq, "--in-flight 4096"),
@@ -303,6 +305,15 @@ fn scale() -> Vec<Case> {
         ),
         case(Kind::Sink, "queues", "Unkeyed sends, by queues", "send", by_queues("")),
         case(Kind::Sink, "ordered", "Ordered sends, by queues", "send", by_queues("--mode ordered")),
+        case(
+            Kind::Sink,
+            "pending",
+            "Ordered sends to 800 queues, by `max_pending_messages`",
+            "send",
+            ["--mode ordered", "--mode ordered --max-pending 65536 --in-flight 65536"]
+                .map(|settings| Entrant { queues: 800, ..ours(settings) })
+                .into(),
+        ),
         case(Kind::Sink, "consume", "Consuming, by queues", "consume", by_queues("")),
         case(
             Kind::Sink,

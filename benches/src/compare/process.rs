@@ -21,14 +21,17 @@ fn beside(path: &str) -> Result<Command> {
 impl Process {
     pub fn driver(client: Client, arguments: &[String]) -> Result<Self> {
         let own =
-            |subcommand| Self::spawn(Command::new(std::env::current_exe()?).arg(subcommand).args(arguments));
+            |words: &[&str]| Self::spawn(Command::new(std::env::current_exe()?).args(words).args(arguments));
         match client {
-            Client::Liftmq => own("liftmq"),
-            Client::LiftmqTelemetry => {
-                Self::spawn(beside("liftmq-compare-telemetry")?.arg("liftmq").args(arguments))
+            Client::Liftmq
+                if arguments.iter().any(|word| word == "--secure" || word.starts_with("grpc:")) =>
+            {
+                own(&["liftmq"])
             }
+            Client::Liftmq => Self::spawn(beside("liftmq-drive")?.args(arguments)),
+            Client::LiftmqTelemetry => own(&["liftmq", "--metrics"]),
             Client::Rust => Self::spawn(beside("../rust-bench/release/rust-bench")?.args(arguments)),
-            Client::Bare => own("bare"),
+            Client::Bare => own(&["bare"]),
             Client::Java => Self::versioned("java-bench", arguments),
             Client::JavaGrpc => Self::spawn(Command::new(SCRIPT).arg("grpc-bench").args(arguments)),
             Client::Go => Self::spawn(Command::new(SCRIPT).arg("go-bench").args(arguments)),

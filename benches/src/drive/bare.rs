@@ -1,16 +1,16 @@
 //! The limit: a socket that replays frames encoded in advance, and only counts the replies.
 
-use std::io::{IoSlice, Write};
-use std::net::TcpStream;
+use std::io::{IoSlice, Read, Write};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use liftmq_remoting::protocol::batch::BatchWriter;
 use liftmq_remoting::protocol::command::{Command, Pull, SendMessage, expression_type, pull_flag};
-use liftmq_remoting::protocol::names;
+use liftmq_remoting::protocol::{Fields, names, signing};
 
-use super::{Driver, Load, Round, Stopwatch, Work};
+use super::{CREDENTIALS, Driver, Load, Round, Stopwatch, Work};
+use crate::sink;
 use crate::wire::{self, Frames, STAMP};
 
 /// Bytes of distinct send frames, so that the broker's index sees many ids, as it does from a client.
@@ -18,10 +18,15 @@ const DISTINCT_BYTES: usize = 16 * 1024 * 1024;
 const PULLED_AT_ONCE: u64 = 32;
 const MOST_PULLS: u64 = 100_000;
 
+trait Socket: Read + Write {}
+
+impl<S: Read + Write> Socket for S {}
+
 pub struct Bare {
-    socket: TcpStream,
-    replies: Frames,
-    requests: Vec<Vec<u8>>,
+    replies: Frames<Box<dyn Socket>>,
+    requests: Vec<Bytes>,
+    /// With TLS, it also computes a signature for each request as it leaves.
+    signs: bool,
     messages_per_request: u64,
     most_messages: u64,
     in_flight: u64,
@@ -49,8 +54,18 @@ impl Bare {
             _ => bail!("the bare socket only sends or consumes"),
         };
         let socket = wire::connect(&address)?;
-        let (replies, in_flight) = (Frames::new(socket.try_clone()?), load.in_flight.unwrap_or(16) as u64);
-        Ok(Self { socket, replies, requests, messages_per_request, most_messages: load.backlog, in_flight })
+        let socket: Box<dyn Socket> = match &load.secure {
+            Some(certificate) => Box::new(sink::connect_securely(socket, certificate)?),
+            None => Box::new(socket),
+        };
+        Ok(Self {
+            replies: Frames::new(socket),
+            requests,
+            signs: load.secure.is_some(),
+            messages_per_request,
+            most_messages: load.backlog,
+            in_flight: load.in_flight.unwrap_or(16) as u64,
+        })
     }
 }
 
@@ -65,13 +80,19 @@ impl Driver for Bare {
             } else {
                 sent
             };
-            let mut slices: Vec<_> =
-                requests.by_ref().take((wanted - sent) as usize).map(|frame| IoSlice::new(frame)).collect();
+            let leaving = requests.by_ref().take((wanted - sent) as usize).inspect(|frame| {
+                if self.signs {
+                    let body = std::slice::from_ref(*frame);
+                    std::hint::black_box(signing::signature(&Fields::default(), body, CREDENTIALS.1));
+                }
+            });
+            let mut slices: Vec<_> = leaving.map(|frame| IoSlice::new(frame)).collect();
             let mut unwritten = &mut slices[..];
             while !unwritten.is_empty() {
-                let written = self.socket.write_vectored(unwritten)?;
+                let written = self.replies.socket.write_vectored(unwritten)?;
                 IoSlice::advance_slices(&mut unwritten, written);
             }
+            self.replies.socket.flush()?;
             sent = wanted;
             if answered == sent {
                 return Ok(watch.stop(answered * self.messages_per_request));
@@ -85,7 +106,7 @@ impl Driver for Bare {
 }
 
 /// With the properties that liftmq gives its messages, so that the broker has the same work.
-fn send_frame(load: &Load, body: &Bytes, index: usize, queue_id: i32) -> Vec<u8> {
+fn send_frame(load: &Load, body: &Bytes, index: usize, queue_id: i32) -> Bytes {
     let id = |item: usize| {
         let number = (index * load.batch + item) as u64;
         format!("{}UNIQ_KEY\x01{:08X}{number:024X}\x02", load.shape.properties(number), std::process::id())
@@ -112,10 +133,10 @@ fn send_frame(load: &Load, body: &Bytes, index: usize, queue_id: i32) -> Vec<u8>
     let (mut frame, mut encoded) = (request.to_request(), Vec::new());
     frame.header.code = if load.batch > 1 { SendMessage::CODE_BATCH } else { SendMessage::CODE };
     frame.encode(&mut encoded);
-    encoded
+    encoded.into()
 }
 
-fn pull_frame(load: &Load, queue_id: i32, page: i32) -> Vec<u8> {
+fn pull_frame(load: &Load, queue_id: i32, page: i32) -> Bytes {
     let request = Pull {
         group: "bench".into(),
         topic: load.topic.clone(),
@@ -129,5 +150,5 @@ fn pull_frame(load: &Load, queue_id: i32, page: i32) -> Vec<u8> {
     };
     let mut encoded = Vec::new();
     request.to_request().encode(&mut encoded);
-    encoded
+    encoded.into()
 }

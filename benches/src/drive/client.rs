@@ -2,7 +2,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use liftmq::{Compression, Credentials, DefaultProducer, Tls};
+use liftmq::{Compression, DefaultProducer, ProducerBuilder};
 use tokio::runtime::{Builder, Runtime};
 
 use super::consume::{self, Listener};
@@ -26,15 +26,10 @@ impl Liftmq {
         if !load.compress {
             builder = builder.compression(Compression::None);
         }
-        if let Some(certificate) = &load.secure {
-            let tls = Tls::new().ca_certificate(std::fs::read(certificate)?);
-            builder = builder.tls(tls).credentials(Credentials::new("bench-key", "bench-secret"));
+        if let Some(count) = load.max_pending {
+            builder = builder.max_pending_messages(count);
         }
-        #[cfg(feature = "telemetry")]
-        {
-            super::telemetry::install(load.sample_one_in)?;
-            builder = builder.opentelemetry(load.sample_one_in.is_some());
-        }
+        let builder = with_features(builder, load)?;
         let producer = builder.batching(load.mode != Mode::Unbatched).build()?;
         runtime.block_on(producer.start())?;
         let listener =
@@ -43,6 +38,27 @@ impl Liftmq {
             (Arc::new(Sender::new(producer, load)?), listener.transpose()?.map(Arc::new));
         Ok(Self { load: load.clone(), sender, listener, runtime })
     }
+}
+
+#[cfg(feature = "full")]
+fn with_features(mut builder: ProducerBuilder, load: &Load) -> Result<ProducerBuilder> {
+    if let Some(certificate) = &load.secure {
+        let (key, secret) = super::CREDENTIALS;
+        let tls = liftmq::Tls::new().ca_certificate(std::fs::read(certificate)?);
+        builder = builder.tls(tls).credentials(liftmq::Credentials::new(key, secret));
+    }
+    if load.metrics {
+        super::telemetry::install_recorder()?;
+    }
+    load.sample_one_in.into_iter().for_each(super::telemetry::install_tracer);
+    Ok(builder.opentelemetry(load.sample_one_in.is_some()))
+}
+
+#[cfg(not(feature = "full"))]
+fn with_features(builder: ProducerBuilder, load: &Load) -> Result<ProducerBuilder> {
+    let is_plain = load.secure.is_none() && !load.metrics && load.sample_one_in.is_none();
+    anyhow::ensure!(is_plain, "TLS, metrics and spans need a build with the feature `full`");
+    Ok(builder)
 }
 
 impl Driver for Liftmq {
@@ -55,6 +71,7 @@ impl Driver for Liftmq {
                 (Some(listener), _) => listener.idle(length).await,
                 (None, Work::Consume | Work::Pop) => consume::drain(&load, length).await,
                 (None, Work::ConsumeKeyed) => keyed::drain(&load, length).await,
+                (None, Work::Build) => Ok(sender.build_only(&load, length)),
                 (None, _) => sender.round(&load, length).await,
             }
         });

@@ -6,7 +6,7 @@ mod client;
 mod consume;
 pub mod keyed;
 mod send;
-#[cfg(feature = "telemetry")]
+#[cfg(feature = "full")]
 mod telemetry;
 
 use std::path::PathBuf;
@@ -26,6 +26,8 @@ use crate::shape::Shape;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Work {
     Send,
+    /// Makes each message, with its span if there is to be one, and drops it unsent.
+    Build,
     Consume,
     /// Messages with order keys.
     ConsumeKeyed,
@@ -80,6 +82,9 @@ pub struct Load {
     /// Uses TLS, trusting the certificate in this file, and signs every request.
     #[arg(long)]
     pub secure: Option<PathBuf>,
+    /// Installs a recorder of metrics.
+    #[arg(long)]
+    pub metrics: bool,
     /// Makes a span for each send, and samples one in this many.
     #[arg(long)]
     pub sample_one_in: Option<u32>,
@@ -90,6 +95,9 @@ pub struct Load {
     /// yet to await (default: more than the producer accepts, so that its back-pressure sets the pace).
     #[arg(long)]
     pub in_flight: Option<usize>,
+    /// liftmq's `max_pending_messages`.
+    #[arg(long)]
+    pub max_pending: Option<usize>,
     /// The bare socket's messages in a request.
     #[arg(long, default_value_t = 1)]
     pub batch: usize,
@@ -118,6 +126,9 @@ pub struct Load {
     #[arg(long, default_value_t = 3.0)]
     pub round_secs: f64,
 }
+
+/// For ACL: the access key and the secret.
+const CREDENTIALS: (&str, &str) = ("bench-key", "bench-secret");
 
 impl Load {
     fn read_body(&self) -> Result<Vec<u8>> {

@@ -82,6 +82,22 @@ impl Sender {
         Ok(watch.stop(count))
     }
 
+    /// What a sending task spends before the producer has the message.
+    #[cfg_attr(not(feature = "full"), allow(unused_variables))]
+    pub fn build_only(&self, load: &Load, length: Duration) -> Round {
+        let (mut next, mut built, watch) = (self.messages(), 0, Stopwatch::start());
+        #[cfg(feature = "full")]
+        let tracer = load.sample_one_in.map(|_| opentelemetry::global::tracer("bench"));
+        while built % SENDS_PER_CLOCK_READ != 0 || watch.began.elapsed() < length {
+            let message = std::hint::black_box(next());
+            #[cfg(feature = "full")]
+            tracer.iter().for_each(|tracer| super::telemetry::least_span(tracer, message.topic()));
+            drop(message);
+            built += 1;
+        }
+        watch.stop(built as u64)
+    }
+
     async fn pipelined(&self, until: Instant, amend: impl Fn(Message, u64) -> Message) -> Result<u64> {
         let (mut next, mut sent) = (self.messages(), 0);
         let mut deliveries = VecDeque::<Delivery>::with_capacity(self.deliveries_kept);

@@ -16,7 +16,7 @@ use bytes::BufMut;
 use liftmq_remoting::protocol::command::*;
 use liftmq_remoting::protocol::{Encoding, Frame, Header, MessageQueue, RecordParts, code, names, version};
 
-pub use self::tls::certificate;
+pub use self::tls::{certificate, connect_securely};
 use crate::shape::Shape;
 use crate::wire::{BROKER, Frames, STAMP};
 const OFFSET_ID: &[u8] = b"7F00000100002A9F0000000000001F40,";
