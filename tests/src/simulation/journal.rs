@@ -26,6 +26,8 @@ pub(super) struct Failure {
     pub send: Begun,
     pub ended: Instant,
     pub kind: ErrorKind,
+    /// Whether a server's answer ended it.
+    pub was_refused: bool,
     pub text: String,
 }
 
@@ -114,6 +116,7 @@ impl Journal {
             send,
             ended: Instant::now(),
             kind: error.kind(),
+            was_refused: error.error().code().is_some(),
             text: error.to_string(),
         });
         let outcome = match error.outcome() {

@@ -59,7 +59,8 @@ pub(super) async fn drain_and_check(world: &World, left: &Aftermath) {
     let early = journal.failures.iter().find(|failure| {
         let is_routing = matches!(failure.kind, ErrorKind::NoRoute | ErrorKind::NoNameServer);
         // A proxy may lose the route first. Its refusal is an attempt, and no other may be allowed.
-        let was_last_attempt = failure.text.contains("refused with status")
+        let was_last_attempt = failure.was_refused
+            && world.plan.proxies > 0
             && world.plan.settings.as_ref().is_some_and(|settings| settings.max_retries == 0);
         is_routing && !was_last_attempt && !left.may_lack_route && failure.ended < failure.send.at + timeout
     });

@@ -124,6 +124,7 @@ impl Session {
             _ => Ok(()),
         }
     }
+
     /// Sorted, and at least one. Nothing if the topic does not exist.
     pub(super) async fn writable_queues(&self, topic: &str) -> Result<Option<Vec<Queue>>> {
         let mut queues = match self.instance.routes.fresh(topic).await {

@@ -69,7 +69,10 @@ impl Grpc {
             });
         }
 
-        match reply.queues.first().and_then(|queue| queue.accepted_types().next()) {
+        let mut types = reply.queues.iter().take(1).flat_map(|queue| queue.accepted_types());
+        match types
+            .find(|kind| matches!(kind, MessageType::Priority | MessageType::Lite | MessageType::Unspecified))
+        {
             Some(kind @ (MessageType::Priority | MessageType::Lite)) => {
                 self.topic_types.lock().insert(topic.to_owned(), kind);
             }
