@@ -30,6 +30,7 @@ async fn messages_cost_no_allocation_but_for_a_handlers_future() {
     let producer = DefaultProducer::builder("count")
         .name_server(&address)
         .timeout(std::time::Duration::from_secs(60))
+        .max_pending_messages(4096)
         .build()
         .unwrap();
     producer.start().await.unwrap();
@@ -60,7 +61,7 @@ async fn messages_cost_no_allocation_but_for_a_handlers_future() {
         }
     });
     let sending = sending.await;
-    assert!(sending < 0.75, "{sending} allocations for each send with a key and properties");
+    assert!(sending < 0.5, "{sending} allocations for each send with a key and properties");
 
     let builder = PullConsumer::builder("count")
         .name_server(&address)

@@ -23,6 +23,8 @@ pub(crate) struct PopRequest {
     pub most: usize,
     /// How long the broker may hold the pop while it has nothing. A proxy holds it for at least 5 s.
     pub hold: Duration,
+    /// If not, the broker answers at once, and `hold` is only more time for the reply.
+    pub may_be_held: bool,
     pub invisible_time: Duration,
     pub is_ordered: bool,
     /// Pops from the client's lite topics within the topic.

@@ -22,7 +22,7 @@ pub(super) struct FrameReader {
     end: usize,
     /// A large frame so far, and its full length.
     large: Option<(Vec<u8>, usize)>,
-    /// Kept only through a run of large frames, so that a quiet connection holds none.
+    /// Kept only until a small frame comes. On a quiet connection, that is a heartbeat's reply.
     spare: Option<Buffers>,
     /// Set whenever bytes arrive, for the driver to clear.
     pub heard: bool,

@@ -48,7 +48,7 @@ impl PopRequest {
             queue_id: if self.is_for_all_queues { -1 } else { self.queue.id() as i32 },
             max_messages: self.most.min(MOST_PER_POP) as i32,
             invisible_time: clock::millis(self.invisible_time),
-            poll_time: clock::millis(self.hold),
+            poll_time: if self.may_be_held { clock::millis(self.hold) } else { 0 },
             expression_type: filter.expression_type.clone(),
             expression: filter.sub_string.clone(),
             ordered: self.is_ordered,

@@ -289,13 +289,14 @@ impl LeaseTask {
     pub async fn release_all(&mut self) {
         self.close_gaps().await;
         self.source.with(LeaseState::close);
-        let last_pops_until = clock::deadline(LAST_POPS);
+        let last_pops_until = clock::deadline(LAST_POPS + self.source.state.lock().polls.longest_distance());
         loop {
             let due = self.turn();
             let (is_drained, awaits_pops) = self.source.with(|state, deliverer, now| {
                 // A call that has ended since the turn has left its result, which is collected first.
                 state.poll(deliverer, now);
-                (state.is_drained(deliverer), state.polls.is_popping_any() && now < last_pops_until)
+                let is_drained = state.is_drained(deliverer) && !state.polls.has_further_pops();
+                (is_drained, state.polls.is_popping_any() && now < last_pops_until)
             });
             if is_drained && !awaits_pops {
                 return;

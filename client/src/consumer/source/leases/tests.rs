@@ -57,7 +57,7 @@ impl Run {
             auto_extend: dice.random_bool(0.8),
             concurrency: dice.random_range(1..=MOST_WORKERS),
             max_retries: Some(dice.random_range(0..2)),
-            max_buffered_bytes: 1 << dice.random_range(10..20),
+            max_buffered_bytes: 1 << dice.random_range(10..23),
             invisible_time: INVISIBLE_TIME,
             ..handler_options(Style::Pop)
         });
@@ -65,11 +65,11 @@ impl Run {
         let (mut deliverer, mut state) =
             (Deliverer::new(&config.options, now), LeaseState::new(config, Arc::default(), &stop));
         let subscription = Subscription::new(TOPIC, &Filter::from("*"), &Namespace::default()).unwrap();
-        state.polls.set_queues(
-            &[(Arc::new(subscription), route(2, QUEUES as i32).readable.clone())],
-            &mut deliverer,
-            now,
-        );
+        let queues = route(2, QUEUES as i32).readable.clone();
+        // From far away, a backlog gets further pops.
+        let distance = Duration::from_secs(dice.random_range(0..2));
+        queues.iter().for_each(|queue| queue.host().note_distance(distance));
+        state.polls.set_queues(&[(Arc::new(subscription), queues)], &mut deliverer, now);
         let (requests, calls, popped, last_report) = Default::default();
         Self {
             dice,
