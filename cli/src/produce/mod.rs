@@ -1,6 +1,7 @@
 //! `liftmq produce`.
 
 pub mod decode;
+mod input;
 mod lines;
 mod object;
 mod restore;
@@ -14,6 +15,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use clap::{Args, ValueEnum};
+use input::Input;
 use liftmq::{Compression, DefaultProducer, Delivery, ErrorKind, Message, Queue, Received, SendError};
 use lines::{Framing, Line, Splitter};
 use object::{MAX_FIELD_BYTES, Object};
@@ -191,12 +193,12 @@ impl Produce {
         &self,
         producer: &DefaultProducer,
         queue: Option<Queue>,
-        mut input: mpsc::Receiver<Result<Vec<Line>, String>>,
+        mut input: Input,
         sends: mpsc::Sender<(u64, Sent)>,
         stop: &CancellationToken,
     ) -> Result<Option<Stop>, String> {
         let mut last = 0;
-        while let Some(read) = stop.run_until_cancelled(input.recv()).await {
+        while let Some(read) = stop.run_until_cancelled(input.lines.recv()).await {
             let Some(lines) = read else { return Ok(None) };
             for Line { number, content } in lines? {
                 if stop.is_cancelled() {
@@ -219,7 +221,7 @@ impl Produce {
                 sends.send((number, sent)).await.expect("counting ends only after sending");
             }
         }
-        Ok(Some(Stop { last, has_dropped: !input.is_empty() }))
+        Ok(Some(Stop { last, has_dropped: input.has_more().await }))
     }
 
     async fn producer(&self, connection: &Connection) -> Result<DefaultProducer> {
@@ -268,13 +270,7 @@ impl Produce {
         Ok((Box::new(file), path.is_file()))
     }
 
-    /// On a thread, because a read of a terminal or a pipe cannot be cancelled.
-    fn read_in_background(
-        &self,
-        input: Box<dyn Read + Send>,
-        framing: Framing,
-        unit: &'static str,
-    ) -> mpsc::Receiver<Result<Vec<Line>, String>> {
+    fn read_in_background(&self, input: Box<dyn Read + Send>, framing: Framing, unit: &'static str) -> Input {
         let name = self.path().map_or("stdin".into(), |path| path.display().to_string());
         let limit = if self.json {
             self.max_size.saturating_mul(JSON_GROWTH).saturating_add(JSON_FIELDS_ROOM)
@@ -284,8 +280,7 @@ impl Produce {
         // With NUL for a delimiter, short messages look like UTF-16.
         let has_nul = self.delimiter.as_ref().is_some_and(|delimiter| delimiter.0.contains(&0));
         let is_raw = self.raw || has_nul || (self.whole && !self.json);
-        let (sender, receiver) = mpsc::channel(2);
-        std::thread::spawn(move || {
+        Input::spawn(input, move |input, sender| {
             let read = || {
                 let input =
                     if is_raw { input } else { decode::as_utf8(input).map_err(|error| (1, error))? };
@@ -302,8 +297,7 @@ impl Produce {
             if let Err::<(), (u64, io::Error)>((number, error)) = read() {
                 let _ = sender.blocking_send(Err(format!("cannot read {name} at {unit} {number}: {error}")));
             }
-        });
-        receiver
+        })
     }
 
     fn message(&self, line: Bytes, queue: Option<&Queue>) -> Result<Message, String> {

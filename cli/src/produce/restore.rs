@@ -19,8 +19,8 @@ impl Produce {
             (interrupt::listen()?, self.read_in_background(input, framing, "line"));
         let (mut stored, mut refused, mut last, mut has_warned) = (0_u64, 0_u64, 0, false);
         let stopped = loop {
-            let lines = match interrupted.run_until_cancelled(input.recv()).await {
-                None if is_finite || !input.is_empty() => {
+            let lines = match interrupted.run_until_cancelled(input.lines.recv()).await {
+                None if is_finite || input.has_more().await => {
                     break Some(format!("interrupted after line {last}"));
                 }
                 None | Some(None) => break None,
