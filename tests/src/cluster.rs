@@ -236,7 +236,23 @@ impl Cluster {
             drop(config.others.insert("attributes".into(), changes.collect()))
         })
         .await;
+        if !self.target().is_mock() {
+            for broker in self.brokers().await {
+                let address = self.broker_address(&broker).await;
+                tokio::spawn(self.clone().keep_finding_lite_backlog(address, group.clone()));
+            }
+        }
         group
+    }
+
+    /// Apache's broker now and then overlooks a lite message, and no client of a proxy can have it look again.
+    async fn keep_finding_lite_backlog(self, address: String, group: String) {
+        let search = FindLiteBacklog { group, client_id: String::new() };
+        loop {
+            tokio::time::sleep(crate::PATIENCE / 3).await;
+            let deadline = tokio::time::Instant::now() + crate::PATIENCE;
+            self.0.pool.connection(&address).oneway(search.to_request(), deadline);
+        }
     }
 
     /// [`put_group`](Self::put_group) with other settings.

@@ -33,6 +33,7 @@ on_both_wires!(
 behaviour!([mock, apache5]
     a_backlog_in_more_lite_topics_than_a_broker_keeps_ready_is_found,
     without_a_dead_letter_topic_a_first_message_stays_and_nothing_is_lost,
+    an_acknowledgement_is_followed_by_one_search,
 );
 behaviour!([apache4] an_old_broker_has_no_lite_topics);
 
@@ -60,6 +61,19 @@ async fn send(stage: &Stage, address: &str, bodies: impl IntoIterator<Item = imp
 
 fn of(seen: &Seen, name: &str) -> Vec<String> {
     seen.all().iter().filter(|message| message.lite_topic() == Some(name)).map(text).collect()
+}
+
+/// Apache's broker now and then forgets a lite topic that an acknowledgement has freed.
+async fn an_acknowledgement_is_followed_by_one_search(cluster: Cluster) {
+    use liftmq_remoting::protocol::command::{Command, FindLiteBacklog, PopLite};
+    let (stage, net) = (lite_stage(&cluster, &[]).await, cluster.interpose().await);
+    let _consumer = reader(&stage, &net.address(), &["a"]).started().await;
+    send(&stage, cluster.name_server(), ["a0"]).await;
+    let count = |code| net.requests([code]).len();
+    eventually("the broker is asked to search", async || count(FindLiteBacklog::CODE) > 0).await;
+    let pops = count(PopLite::CODE);
+    eventually("the consumer pops again", async || count(PopLite::CODE) > pops).await;
+    assert_eq!((count(FindLiteBacklog::CODE), of(&stage.seen, "a")), (1, vec!["a0".to_owned()]));
 }
 
 async fn lite_topics_come_and_go_and_each_keeps_its_order(cluster: Cluster, address: &str) {

@@ -1,6 +1,7 @@
 //! The topics and brokers that a consumer pops, with their pops in flight and the lanes of what those bring.
 
 mod demand;
+mod lite_search;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use smol_str::SmolStr;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use self::lite_search::LiteSearch;
 use super::state::Action;
 use crate::consumer::deliver::{Deliverer, QueueId};
 use crate::model::{Error, ErrorKind, Queue, Result, Subscription};
@@ -23,12 +25,6 @@ use crate::wire::{PopHandle, PopPage, PopRequest, PoppedRecord};
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 const FIRST_BACKOFF: Duration = Duration::from_millis(20);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
-
-/// A broker keeps only 100 lite topics ready for a client, by default. After this many messages with no
-/// break, there may be more that it has passed over.
-const LONG_LITE_RUN: usize = 64;
-/// It is then asked to search this many times, this far apart. It does not while its list is still long.
-const LITE_SEARCHES: (u8, Duration) = (3, Duration::from_millis(200));
 
 /// A wire topic and a broker's index.
 pub(super) type SourceId = (SmolStr, usize);
@@ -89,9 +85,7 @@ struct Source {
     has_answered: bool,
     /// Whether the latest of its pops brought messages, and left more.
     has_backlog: bool,
-    /// The messages in the latest run of full pops.
-    run: usize,
-    lite_searches_left: u8,
+    lite_search: LiteSearch,
 }
 
 pub(super) struct Lane {
@@ -159,10 +153,10 @@ impl Source {
             failures => clock::backoff(FIRST_BACKOFF, LONGEST_BACKOFF, failures),
         };
         let poll = PollId(source_of(&queue), target);
-        let searches = options.lite.is_some() && self.lite_searches_left > 0;
-        let hold = if searches { hold.min(LITE_SEARCHES.1) } else { hold };
+        let (searches_lite_topics, hold) =
+            if options.lite.is_some() { self.lite_search.next_pop(hold) } else { (false, hold) };
         let request = PopRequest {
-            searches_lite_topics: searches && self.run == 0,
+            searches_lite_topics,
             subscription: self.subscription.clone(),
             queue,
             is_for_all_queues: !matches!(target, Target::Queue(_)),
@@ -210,7 +204,6 @@ impl Polls {
             let source = self.sources.entry(source_of(queue)).or_insert_with(|| {
                 let (listed, lanes, pollers, weight, ending, error, has_answered) = Default::default();
                 let subscription = subscription.clone();
-                let (run, lite_searches_left) = (0, 0);
                 Source {
                     subscription,
                     listed,
@@ -221,8 +214,7 @@ impl Polls {
                     error,
                     has_answered,
                     has_backlog: false,
-                    run,
-                    lite_searches_left,
+                    lite_search: LiteSearch::default(),
                 }
             });
             source.has_answered &= Arc::ptr_eq(&source.subscription, subscription);
@@ -318,7 +310,9 @@ impl Polls {
     }
 
     pub fn ended(&mut self, lane: &LaneId, had_request: bool) -> QueueId {
-        self.source(&lane.0).ending -= usize::from(had_request);
+        let source = self.source(&lane.0);
+        source.ending -= usize::from(had_request);
+        source.lite_search.acknowledged();
         let lane = self.lane(lane);
         lane.leases -= 1;
         lane.id
@@ -389,13 +383,7 @@ impl Polls {
         match page {
             Ok(PopPage { records, flaw, .. }) => {
                 source.lanes.values().take(1).for_each(|lane| deliverer.count_pull(lane.id, took, now));
-                if Some(records.len()) >= poller.asked {
-                    source.run += records.len();
-                } else if std::mem::take(&mut source.run) >= LONG_LITE_RUN {
-                    source.lite_searches_left = LITE_SEARCHES.0;
-                } else {
-                    source.lite_searches_left = source.lite_searches_left.saturating_sub(1);
-                }
+                source.lite_search.answered(records.len(), Some(records.len()) >= poller.asked, now);
                 // A broker that does not hold an empty pop must not be asked again at once.
                 let consecutive_failures = u32::from(records.is_empty() && took < FIRST_BACKOFF);
                 (*poller, source.error) =
