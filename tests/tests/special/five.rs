@@ -157,7 +157,12 @@ async fn a_stock_broker_takes_lite_messages_and_never_delivers_them(setup: Setup
         .await;
     client.send([message(&topic, "hello", |own| own.lite_topic = Some("chat".into()))]).await;
     cluster.await_stored(&topic, 1).await;
-    assert_eq!(client.receive(&poll(&group, &topic, BROKER_A, Duration::from_secs(60))).await, []);
+    // A proxy that has just started on a starved machine may leave a poll unanswered.
+    let (impatient, poll) =
+        (client.with("grpc-timeout", "10S"), poll(&group, &topic, BROKER_A, Duration::from_secs(60)));
+    let parts = eventually_some("a poll is answered", async || impatient.try_call(&poll).await.ok()).await;
+    assert_eq!(parts[0].status.as_ref().unwrap().code, liftmq_remoting::grpc::status::MESSAGE_NOT_FOUND);
+    assert!(parts.iter().all(|part| part.message.is_none()));
     let config = cluster.call(BROKER_A, &GetBrokerConfig {}).await.unwrap();
     assert!(String::from_utf8_lossy(&config).lines().any(|line| line == "enableLmq=false"));
 }
