@@ -179,6 +179,10 @@ pub fn all() -> Vec<Case> {
             add(Kind::SyncFlushBroker, "sync-flush", "64 tasks, with synchronous flush", "send", 128, &[&callers[..], &limits].concat());
         }
     }
+    // That crate refuses the sink's routes, which lack `enableActingMaster`.
+    for case in cases.iter_mut().filter(|case| case.server == Kind::Sink) {
+        case.entrants.retain(|entrant| entrant.client != Rust);
+    }
     cases.extend(grpc());
     cases.extend(scale());
     cases
